@@ -1,0 +1,89 @@
+"""Timing that is fair to every contender, and the data files that the docs quote."""
+
+import contextlib
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import rope_patch
+
+RESULTS = Path(os.environ.get("BENCHMARK_RESULTS", Path(__file__).parent / "results"))
+
+
+@dataclass
+class Contender:
+    run: Callable[[], object]
+    # Entered for each round, outside the clock.
+    setting: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+
+
+@contextlib.contextmanager
+def patched(**options: Any) -> Iterator[None]:
+    rope_patch.apply(strict=True, **options)
+    try:
+        yield
+    finally:
+        rope_patch.revert()
+
+
+def wall_times(contenders: Mapping[str, Contender], rounds: int = 5, calls: int = 1) -> dict[str, dict[str, float]]:
+    """Median milliseconds a call and peak GiB. Contenders take turns, because host speed drifts."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    peaks = {}
+    for round_number in range(rounds):
+        for name, contender in contenders.items():
+            with contender.setting():
+                for _ in range(2 if round_number == 0 else 0):
+                    contender.run()
+                torch.cuda.synchronize()
+                torch.cuda.reset_peak_memory_stats()
+                start = time.perf_counter()
+                for _ in range(calls):
+                    contender.run()
+                torch.cuda.synchronize()
+                times[name].append((time.perf_counter() - start) * 1e3 / calls)
+                peaks[name] = torch.cuda.max_memory_allocated() / 2**30
+    return {name: {"ms": statistics.median(times[name]), "peak_gib": peaks[name]} for name in contenders}
+
+
+def kernel_us(run: Callable[[], object], calls: int = 10) -> float:
+    """Microseconds that the GPU spends in kernels for one call; the gaps between launches are left out."""
+    for _ in range(3):
+        run()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(calls):
+            run()
+        torch.cuda.synchronize()
+    return sum(event.device_time_total for event in profile.key_averages()) / calls
+
+
+class Results:
+    """Prints each row as it is measured and keeps `results/<name>.json` up to date."""
+
+    def __init__(self, name: str) -> None:
+        self.path = RESULTS / f"{name}.json"
+        self.data: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "versions": _versions(), "rows": {}}
+
+    def add(self, work: str, figures: Mapping[str, Any]) -> None:
+        rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))
+        self.data["rows"][work] = rounded
+        print(f"{work}: {rounded}", flush=True)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.write_text(json.dumps(self.data, indent=1) + "\n")
+
+
+def _versions() -> dict[str, str]:
+    found = {}
+    for package in ("torch", "triton", "transformers", "trl", "peft", "liger_kernel", "unsloth", "megatron_core"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found

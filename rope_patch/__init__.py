@@ -1,0 +1,29 @@
+"""Right and fast rotary positions for Llama and Qwen fine-tuning: ``import rope_patch; rope_patch.apply()``."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rope_patch._api import apply, register_family, revert, status
+from rope_patch._errors import RopePatchError
+
+if TYPE_CHECKING:
+    from rope_patch import ops
+    from rope_patch._integrations.transformers.callback import RopePatchCallback
+    from rope_patch._positions.split import split_batch
+
+__version__ = "0.1.0"
+__all__ = ["RopePatchCallback", "RopePatchError", "apply", "ops", "register_family", "revert", "split_batch", "status"]
+
+# Loaded on first use. The callback needs transformers, which Unsloth wants to be the first to import.
+_LAZY = {
+    "RopePatchCallback": "rope_patch._integrations.transformers.callback",
+    "split_batch": "rope_patch._positions.split",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("rope_patch.ops")
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'rope_patch' has no attribute {name!r}")

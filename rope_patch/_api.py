@@ -1,0 +1,87 @@
+"""The public functions: check the arguments, then hand over to the engine."""
+
+from collections.abc import Collection, Iterable
+
+import torch
+
+from rope_patch import _backend, _notices
+from rope_patch._errors import RopePatchError
+from rope_patch._integrations import all_patches
+from rope_patch._patching.engine import Settings, engine
+from rope_patch._patching.report import Report
+from rope_patch._registry import FAMILIES
+
+
+def apply(
+    model: torch.nn.Module | None = None,
+    *,
+    max_seq_length: int | None = None,
+    families: Iterable[str] | None = None,
+    skip: Iterable[str] = (),
+    strict: bool = False,
+) -> Report:
+    """Patch every supported library, now or when it is imported, and return the report.
+
+    Calling it again is harmless. An argument that is left out keeps its earlier value until `revert`.
+
+    Args:
+        model: A model that is loaded already. Optional: patches reach it either way.
+        max_seq_length: The longest sequence that will be used.
+        families: Patch only these model families.
+        skip: Names of patches to leave out.
+        strict: Raise `RopePatchError` where a patch would be skipped with a warning.
+    """
+    if model is not None and not isinstance(model, torch.nn.Module):
+        raise RopePatchError(f"model must be a loaded torch.nn.Module, not {type(model).__name__}.")
+    _backend.requested()
+    patches = all_patches(FAMILIES.values())
+    earlier = engine.settings
+    settings = Settings(
+        families=earlier.families if families is None else _known("family", families, FAMILIES),
+        skip=_known("patch", skip, {patch.name for patch in patches}) or earlier.skip,
+        strict=strict or earlier.strict,
+        max_seq_length=earlier.max_seq_length if max_seq_length is None else max_seq_length,
+    )
+    try:
+        engine.apply(patches, settings)
+    except RopePatchError:
+        revert()
+        raise
+    return status()
+
+
+def revert() -> None:
+    """Undo every patch, also for models that are already built."""
+    engine.revert()
+    _notices.reset()
+
+
+def status() -> Report:
+    """Report what is patched at this moment."""
+    return Report(engine.applied, _backend.describe(), engine.entries(), _notices.repair_counts())
+
+
+def register_family(name: str, *, like: str, prefix: str, module: str | None = None) -> None:
+    """Add a model family whose code follows that of a known one.
+
+    Args:
+        name: What `families=` and the report will call it.
+        like: The known family that it follows.
+        prefix: What its class names start with, as ``"Qwen3"`` in ``Qwen3Attention``.
+        module: The module that defines them; by default ``transformers.models.<name>.modeling_<name>``.
+    """
+    _known("family", like, FAMILIES)
+    family = FAMILIES[like].sibling(name, prefix, module)
+    for other in FAMILIES.values():
+        if other != family and (other.name == name or other.module == family.module):
+            raise RopePatchError(f"The family {other.name!r} is already registered, for {other.module}.")
+    FAMILIES[name] = family
+    if engine.applied:
+        apply()
+
+
+def _known(kind: str, names: Iterable[str], known: Collection[str]) -> frozenset[str]:
+    chosen = frozenset([names] if isinstance(names, str) else names)
+    if unknown := sorted(map(repr, chosen.difference(known))):
+        raise RopePatchError(f"Unknown {kind} {', '.join(unknown)}. Known: {', '.join(sorted(known))}.")
+    return chosen

@@ -1,0 +1,137 @@
+"""Installs each selected patch once its module is imported, and keeps track of the outcome."""
+
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+import wrapt
+
+from rope_patch import _notices
+from rope_patch._errors import RopePatchError
+from rope_patch._patching.ledger import Ledger
+from rope_patch._patching.patch import NotNeeded, Patch, Unsupported
+from rope_patch._patching.report import Entry, State
+
+
+@dataclass(frozen=True)
+class Settings:
+    families: frozenset[str] | None = None
+    skip: frozenset[str] = frozenset()
+    strict: bool = False
+    max_seq_length: int | None = None
+
+    def excludes(self, patch: Patch) -> str | None:
+        if patch.name in self.skip:
+            return "named in skip="
+        if self.families is not None and patch.family is not None and patch.family not in self.families:
+            return "not named in families="
+        return None
+
+
+@dataclass
+class _Outcome:
+    state: State
+    reason: str = ""
+    ledger: Ledger = field(default_factory=Ledger)
+
+
+class Engine:
+    def __init__(self) -> None:
+        self.applied = False
+        self.settings = Settings()
+        self._patches: list[Patch] = []
+        self._outcomes: dict[Patch, _Outcome] = {}
+        self._hooked: set[str] = set()
+
+    def apply(self, patches: Iterable[Patch], settings: Settings) -> None:
+        self.applied, self.settings, self._patches = True, settings, list(patches)
+        for patch in reversed(list(self._outcomes)):
+            if settings.excludes(patch):
+                self._outcomes.pop(patch).ledger.undo()
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Install what has become possible, and put back what others have overwritten."""
+        for module in dict.fromkeys(patch.module for patch in self._patches):
+            if sys.modules.get(module) is not None:
+                self._install_all(module)
+            elif module not in self._hooked:
+                self._hooked.add(module)
+                wrapt.register_post_import_hook(lambda _, name=module: self._on_import(name), module)
+
+    def revert(self) -> None:
+        # wrapt's hooks cannot be removed; with no patches left they do nothing.
+        self.applied, self.settings, self._patches = False, Settings(), []
+        while self._outcomes:
+            self._outcomes.popitem()[1].ledger.undo()
+
+    def entries(self) -> tuple[Entry, ...]:
+        return tuple(Entry(patch.name, patch.target, *self._state(patch)) for patch in self._patches)
+
+    def _on_import(self, module: str) -> None:
+        self._hooked.discard(module)
+        self._install_all(module)
+
+    def _install_all(self, module: str) -> None:
+        for patch in self._patches:
+            if patch.module != module or self.settings.excludes(patch):
+                continue
+            earlier = self._outcomes.get(patch)
+            if earlier is None or earlier.ledger.displaced():
+                self._install(patch, earlier)
+            outcome = self._outcomes[patch]
+            if outcome.state == "skipped":
+                message = f"patch {patch.name!r} is not active for {patch.target}: {outcome.reason}."
+                if self.settings.strict:
+                    raise RopePatchError(f"{message} Pass skip=[{patch.name!r}] to go on without it.")
+                _notices.say_once(message, f"{message} The other patches go on.")
+
+    def _install(self, patch: Patch, earlier: _Outcome | None) -> None:
+        outcome = _Outcome("active")
+        if earlier is not None:
+            taken = ", ".join(site.describe_owner() for site in earlier.ledger.displaced())
+            outcome.ledger.note(f"put back after this was overwritten: {taken}")
+            earlier.ledger.undo()
+        # Recorded first: an installer may import something whose hook comes back here.
+        self._outcomes[patch] = outcome
+        try:
+            # Installers try their assumptions on tiny tensors, in whatever context the user's import ran.
+            with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+                patch.install(sys.modules[patch.module], outcome.ledger)
+        except Exception as error:
+            outcome.ledger.undo()
+            outcome.state = "not needed" if isinstance(error, NotNeeded) else "skipped"
+            expected = isinstance(error, NotNeeded | Unsupported)
+            outcome.reason = str(error) if expected else f"its check failed with {type(error).__name__}: {error}"
+
+    def _state(self, patch: Patch) -> tuple[State, str]:
+        if reason := self.settings.excludes(patch):
+            return "skipped", reason
+        outcome = self._outcomes.get(patch)
+        if outcome is None:
+            if _exists(patch.module):
+                return "waiting", f"for the import of {patch.module}"
+            return "not needed", f"{patch.module} is not installed"
+        if displaced := outcome.ledger.displaced():
+            return "replaced", ", ".join(site.describe_owner() for site in displaced)
+        return outcome.state, outcome.reason or "; ".join(outcome.ledger.notes)
+
+
+def _exists(module: str) -> bool:
+    """Whether a module could be imported, found without importing its parents."""
+    top, *rest = module.split(".")
+    try:
+        spec = importlib.util.find_spec(top)
+    except ValueError:  # imported already, by something that left it no spec
+        return True
+    for part in rest:
+        if spec is None or spec.submodule_search_locations is None:
+            return False
+        spec = importlib.machinery.PathFinder.find_spec(part, list(spec.submodule_search_locations))
+    return spec is not None
+
+
+engine = Engine()

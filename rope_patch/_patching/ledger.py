@@ -1,0 +1,123 @@
+"""The record of what one patch changed, and its undo."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+Function = Callable[..., Any]
+
+_ABSENT: Any = object()
+
+
+@dataclass(eq=False)
+class Site:
+    """One attribute that we set."""
+
+    owner: Any
+    name: str
+    before: Any
+    ours: Any = None
+    live: bool = True
+
+    def stored(self) -> Any:
+        return vars(self.owner).get(self.name, _ABSENT)
+
+    def in_effect(self) -> bool:
+        """Whether calls still reach us, directly or through wrappers that declare what they wrap."""
+        return any(layer is _function_of(self.ours) for layer in _layers(self.stored()))
+
+    def describe_owner(self) -> str:
+        current = _function_of(self.stored())
+        origin = getattr(current, "__module__", None) or "other code"
+        return (
+            f"{getattr(self.owner, '__name__', type(self.owner).__name__).rpartition('.')[2]}.{self.name} by {origin}"
+        )
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.sites: list[Site] = []
+        self.notes: list[str] = []
+        self._cleanups: list[Callable[[], object]] = []
+
+    def wrap(self, owner: Any, name: str, build: Callable[[Function], Function]) -> Site:
+        """Put ``build(original)`` in place of a module's function or a class's method.
+
+        The result keeps the original's signature and source for `inspect`. After undo it only forwards to the
+        original, so it is harmless where somebody has kept it or wrapped it in turn.
+        """
+        original = getattr(owner, name)
+        replacement = build(original)
+        site = Site(owner, name, vars(owner).get(name, _ABSENT))
+
+        def gate(*args: Any, **kwargs: Any) -> Any:
+            return replacement(*args, **kwargs) if site.live else original(*args, **kwargs)
+
+        # Hub kernels turn functions into nn.Module objects, whose __dict__ is not ours to copy.
+        functools.update_wrapper(gate, original, updated=("__dict__",) if inspect.isfunction(original) else ())
+        vars(gate)["_rope_patch_site"] = site
+        is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+        return self._set(site, staticmethod(gate) if is_static else gate)
+
+    def replace(self, owner: Any, name: str, value: Any) -> Site:
+        """Set an attribute, new or not, until undo."""
+        return self._set(Site(owner, name, vars(owner).get(name, _ABSENT)), value)
+
+    def on_undo(self, cleanup: Callable[[], object]) -> None:
+        self._cleanups.append(cleanup)
+
+    def note(self, text: str) -> None:
+        """Add a line to this patch's entry in the report, such as why a fast path was not taken."""
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def displaced(self) -> list[Site]:
+        # A later site on the same attribute has taken over from an earlier one.
+        latest = {(id(site.owner), site.name): site for site in self.sites}
+        return [site for site in latest.values() if not site.in_effect()]
+
+    def undo(self) -> None:
+        while self._cleanups:
+            self._cleanups.pop()()
+        while self.sites:
+            site = self.sites.pop()
+            site.live = False
+            if site.stored() is site.ours:
+                _restore(site)
+
+    def _set(self, site: Site, value: Any) -> Site:
+        site.ours = value
+        setattr(site.owner, site.name, value)
+        self.sites.append(site)
+        return site
+
+
+def _restore(site: Site) -> None:
+    # Patches of ours on one attribute may be undone in any order, so step over those already gone.
+    before = site.before
+    while (below := _site_of(before)) is not None and not below.live:
+        before = below.before
+    if before is _ABSENT:
+        delattr(site.owner, site.name)
+    else:
+        setattr(site.owner, site.name, before)
+
+
+def _site_of(value: Any) -> Site | None:
+    site = getattr(_function_of(value), "_rope_patch_site", None)
+    # functools.wraps copies the mark onto other people's wrappers.
+    return site if isinstance(site, Site) and site.ours is value else None
+
+
+def _function_of(value: Any) -> Any:
+    return value.__func__ if isinstance(value, staticmethod) else value
+
+
+def _layers(value: Any) -> Iterator[Any]:
+    value = _function_of(value)
+    for _ in range(64):  # a __wrapped__ chain may be a cycle
+        yield value
+        if (value := getattr(value, "__wrapped__", None)) is None:
+            return

@@ -1,0 +1,38 @@
+"""What an integration hands to the engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from rope_patch._patching.ledger import Ledger
+
+
+class NotNeeded(Exception):
+    """Raised by an installer when this release has nothing to mend."""
+
+
+class Unsupported(Exception):
+    """Raised by an installer when its target is gone or no longer behaves as the patch assumes."""
+
+
+@dataclass(frozen=True)
+class Patch:
+    """One change to one module. Patches that share a name are skipped together."""
+
+    name: str
+    # `install` runs once this module has been imported, by the user and never by us.
+    module: str
+    install: Callable[[ModuleType, Ledger], None] = field(compare=False)
+    family: str | None = None
+
+    @property
+    def target(self) -> str:
+        return self.family or self.module
+
+
+def require(owner: Any, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise Unsupported(f"{getattr(owner, '__name__', owner)} has no {name}") from None

@@ -1,0 +1,1 @@
+"""Pure functions: token ids, grids and masks in; positions and boundaries out."""

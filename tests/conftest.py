@@ -1,0 +1,37 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when a kernel is defined, so it comes before any import that defines one.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+torch.set_num_threads(1)
+
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+import rope_patch  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def stock_libraries():
+    """Every test starts, and leaves the next one, with the plugin off."""
+    yield
+    rope_patch.revert()
+
+
+@pytest.fixture
+def triton_backend(monkeypatch):
+    """The real kernels: compiled on a GPU, interpreted without one."""
+    monkeypatch.setenv("ROPE_PATCH_BACKEND", "triton")
