@@ -1,14 +1,17 @@
 """The public functions: check the arguments, then hand over to the engine."""
 
 from collections.abc import Collection, Iterable
+from typing import Literal
 
 import torch
 
 from rope_patch import _backend, _notices
 from rope_patch._errors import RopePatchError
-from rope_patch._integrations import all_patches
+from rope_patch._integrations import all_patches, unsloth
+from rope_patch._integrations.transformers import long_context
 from rope_patch._patching.engine import Settings, engine
 from rope_patch._patching.report import Report
+from rope_patch._positions.scaling import check_length
 from rope_patch._registry import FAMILIES
 
 
@@ -16,6 +19,7 @@ def apply(
     model: torch.nn.Module | None = None,
     *,
     max_seq_length: int | None = None,
+    scaling: Literal["yarn"] | None = None,
     families: Iterable[str] | None = None,
     skip: Iterable[str] = (),
     strict: bool = False,
@@ -26,13 +30,21 @@ def apply(
 
     Args:
         model: A model that is loaded already. Optional: patches reach it either way.
-        max_seq_length: The longest sequence that will be used.
+        max_seq_length: The longest sequence that will be used, from 1 to 16,777,216.
+        scaling: ``"yarn"`` extends `model` to `max_seq_length`, in its config too. `revert` leaves that in place.
         families: Patch only these model families.
         skip: Names of patches to leave out.
         strict: Raise `RopePatchError` where a patch would be skipped with a warning.
     """
     if model is not None and not isinstance(model, torch.nn.Module):
         raise RopePatchError(f"model must be a loaded torch.nn.Module, not {type(model).__name__}.")
+    if max_seq_length is not None:
+        check_length(max_seq_length)
+    if scaling is not None:
+        if scaling != "yarn":
+            raise RopePatchError(f'scaling must be "yarn", not {scaling!r}. Any other kind belongs in the config.')
+        if model is None or (max_seq_length or engine.settings.max_seq_length) is None:
+            raise RopePatchError('scaling= needs a model and a length: apply(model, max_seq_length=N, scaling="yarn").')
     _backend.requested()
     patches = all_patches(FAMILIES.values())
     earlier = engine.settings
@@ -40,13 +52,17 @@ def apply(
         families=earlier.families if families is None else _known("family", families, FAMILIES),
         skip=_known("patch", skip, {patch.name for patch in patches}) or earlier.skip,
         strict=strict or earlier.strict,
-        max_seq_length=earlier.max_seq_length if max_seq_length is None else max_seq_length,
+        max_seq_length=earlier.max_seq_length if max_seq_length is None else int(max_seq_length),
     )
     try:
         engine.apply(patches, settings)
     except RopePatchError:
         revert()
         raise
+    if model is not None:
+        unsloth.settle(model, yarn=scaling is not None)
+        long_context.prepare(model, yarn=scaling is not None)
+        unsloth.prepare(model)
     return status()
 
 

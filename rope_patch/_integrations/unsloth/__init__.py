@@ -1,8 +1,60 @@
-from collections.abc import Collection, Iterator
+"""Patches to Unsloth, and how the patches to transformers get out of its way."""
 
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import partial
+from types import ModuleType
+
+import torch
+
+from rope_patch._errors import RopePatchError
+from rope_patch._integrations.unsloth import causal, fast_models, kernels, loading, positions, tables
 from rope_patch._patching import Patch
 from rope_patch._registry import Family
 
+# The families for which FastLanguageModel has layers of its own. Every other one goes through its compiler.
+_FAST = ("llama", "mistral", "qwen2", "qwen3")
+
 
 def patches(families: Collection[Family]) -> Iterator[Patch]:
-    yield from ()
+    yield Patch("unsloth_rotary_table", "unsloth.models.llama", fast_models.install_shared)
+    for family in families:
+        if family.name not in _FAST:
+            continue
+        module = f"unsloth.models.{family.name}"
+        yield Patch("unsloth_rotary_table", module, partial(fast_models.install_family, family), family.name)
+        if family.name != "mistral":  # its attention has always read the positions
+            yield Patch("unsloth_positions", module, partial(positions.install, family), family.name)
+        if family.name in ("mistral", "qwen3"):
+            yield Patch("unsloth_causal_attention", module, partial(causal.install, family), family.name)
+        if family.name == "qwen3":
+            yield Patch("unsloth_kernels", module, kernels.install, family.name)
+
+
+def give_way(patch: Patch, families: Collection[Family]) -> Patch:
+    """Make a patch to a family's modeling module stand down while Unsloth runs that family on code of its own."""
+    for family in families:
+        if family.module == patch.module and family.name in _FAST:
+            return replace(patch, superseded=partial(_runs_fast_layers, family))
+    return patch
+
+
+def _runs_fast_layers(family: Family, modeling: ModuleType) -> str | None:
+    taken = fast_models.has_taken_over(getattr(modeling, family.class_name(family.text_model), None))
+    return "Unsloth runs its own layers" if taken else None
+
+
+def settle(model: torch.nn.Module, *, yarn: bool) -> None:
+    """Undo what Unsloth's loader did to a model's scaling. YaRN, if asked for, then starts from the checkpoint's."""
+    for decoder in fast_models.decoders(model):
+        if tables.manages(decoder.rotary_emb):
+            if yarn or tables.plan_of(decoder.rotary_emb) is None:
+                loading.settle_scaling(decoder.config, keep_stretch=not yarn)
+        elif yarn:
+            raise RopePatchError("scaling= reaches an Unsloth model through 'unsloth_rotary_table', which is not active.")
+
+
+def prepare(model: torch.nn.Module) -> None:
+    for decoder in fast_models.decoders(model):
+        if tables.manages(decoder.rotary_emb):
+            fast_models.take_charge(decoder)

@@ -1,0 +1,37 @@
+"""Early releases fall back on PyTorch's attention without xformers or flash-attn, and forget to make it causal."""
+
+import inspect
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from rope_patch import _notices
+from rope_patch._patching import Ledger, NotNeeded, require
+from rope_patch._patching.ledger import Function
+from rope_patch._registry import Family
+
+
+def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
+    forward = require(module, family.class_name("{}Attention_fast_forward"))
+    if "scaled_dot_product_attention" not in inspect.unwrap(forward).__code__.co_names:
+        raise NotNeeded("this release's attention is causal")
+    if getattr(module, "HAS_FLASH_ATTENTION", False) or getattr(module, "HAS_XFORMERS", False):
+        raise NotNeeded("flash-attn or xformers does the attention")
+    ledger.wrap(module, "scaled_dot_product_attention", _causal_without_a_mask)
+
+
+def _causal_without_a_mask(attention: Function) -> Function:
+    def causal(
+        query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attn_mask: Any = None, **options: Any
+    ) -> torch.Tensor:
+        if attn_mask is None and query.shape[-2] == key.shape[-2] > 1 and not options.get("is_causal"):
+            options["is_causal"] = True
+            _notices.say_once(
+                "unsloth_causal_attention",
+                "without xformers or flash-attn, this Unsloth release lets each token see the later ones. "
+                "Attention is causal now.",
+            )
+        return attention(query, key, value, attn_mask=attn_mask, **options)
+
+    return causal

@@ -1,0 +1,186 @@
+"""FastLanguageModel's own layers: readies the rotary tables once a forward, before any layer reads them."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from rope_patch import _notices
+from rope_patch._errors import RopePatchError
+from rope_patch._integrations.transformers.long_context.config import read_scaling
+from rope_patch._integrations.transformers.long_context.length import text_models, warn_if_uncovered
+from rope_patch._integrations.unsloth import loading, tables
+from rope_patch._patching import Ledger, Unsupported, require
+from rope_patch._patching.engine import engine
+from rope_patch._patching.ledger import Function
+from rope_patch._positions.scaling import LONGEST, check_length
+from rope_patch._registry import Family
+
+# Unsloth's decode step wants this many rows beyond the length of its key cache.
+_DECODE_SLACK = 2
+
+
+def has_taken_over(decoder_class: Any) -> bool:
+    return getattr(getattr(decoder_class, "forward", None), "__module__", "").startswith("unsloth.models")
+
+
+def install_shared(llama: ModuleType, ledger: Ledger) -> None:
+    """Every family is loaded by the Llama module's code and gets its rotary embedding."""
+    tables.install(llama, ledger)
+    ledger.wrap(require(llama, "FastLlamaModel"), "from_pretrained", _prepare_after_loading)
+    if (graphs := getattr(llama, "_decode_graphs", None)) is not None:
+        ledger.wrap(graphs, "decode_step", _replay_fixed_tables_only)
+
+
+def install_family(family: Family, module: ModuleType, ledger: Ledger) -> None:
+    modeling = sys.modules[family.module]
+    decoder = require(modeling, family.class_name(family.text_model))
+    causal_lm = require(modeling, family.class_name("{}ForCausalLM"))
+    # Each load overwrites every forward. The refresh runs this installer again, on top of the new ones.
+    ledger.wrap(require(module, family.class_name("Fast{}Model")), "pre_patch", refresh_afterwards)
+    ledger.wrap(causal_lm, "forward", _before_decoding)
+    if has_taken_over(decoder):
+        # Not `forward`, which Unsloth recognises by identity.
+        bind = _binder(decoder.forward)
+        ledger.wrap(decoder, "__call__", lambda call: _before_layers(call, bind))
+
+
+def refresh_afterwards(function: Function) -> Function:
+    def refreshing(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        engine.refresh()
+        return result
+
+    return refreshing
+
+
+def decoders(model: torch.nn.Module) -> list[Any]:
+    return [decoder for decoder in text_models(model) if has_taken_over(type(decoder))]
+
+
+def take_charge(decoder: Any) -> tables.Plan:
+    """Follow the config from now on, and grow the tables to `max_seq_length` before training fills the memory."""
+    plan = tables.adopt(decoder)
+    unsloth_length, length = getattr(decoder, "max_seq_length", None) or 1, engine.settings.max_seq_length or 1
+    tables.provide(decoder.rotary_emb, plan, max(unsloth_length, length), None)
+    return plan
+
+
+def _prepare_after_loading(from_pretrained: Function) -> Function:
+    signature = inspect.signature(from_pretrained)
+
+    def load(*args: Any, **kwargs: Any) -> Any:
+        arguments = signature.bind(*args, **kwargs).arguments
+        if arguments.get("max_seq_length") is not None:
+            check_length(arguments["max_seq_length"])
+        model, *rest = from_pretrained(*args, **kwargs)
+        for decoder in decoders(model):
+            if tables.manages(decoder.rotary_emb):
+                # With fast_inference, vLLM holds a rotary embedding of its own that would no longer agree.
+                if not arguments.get("fast_inference"):
+                    loading.settle_scaling(decoder.config, arguments.get("rope_scaling"))
+                take_charge(decoder)
+        return model, *rest
+
+    return load
+
+
+def _replay_fixed_tables_only(decode_step: Function) -> Function:
+    def step(model: Any, *args: Any, **kwargs: Any) -> Any:
+        plan = tables.plan_of(model.model.rotary_emb)
+        # A CUDA graph holds on to one table. None asks Unsloth for an ordinary step.
+        return None if plan and plan.scaling.follows_length else decode_step(model, *args, **kwargs)
+
+    return step
+
+
+Binder = Callable[[tuple[Any, ...], Mapping[str, Any]], dict[str, Any]]
+
+
+def _binder(forward: Function) -> Binder:
+    names = list(inspect.signature(forward).parameters)[1:]
+    if missing := {"input_ids", "position_ids", "past_key_values"}.difference(names):
+        raise Unsupported(f"{forward.__name__} no longer takes {', '.join(sorted(missing))}")
+    return lambda args, kwargs: {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def _before_layers(call: Function, bind: Binder) -> Function:
+    def prepared(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _prepare(self, bind(args, kwargs))
+        return call(self, *args, **kwargs)
+
+    return prepared
+
+
+def _before_decoding(forward: Function) -> Function:
+    bind = _binder(forward)
+
+    def prepared(self: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = bind(args, kwargs)
+        # A decode step runs the layers itself and never calls the inner model.
+        if inputs.get("past_key_values") is not None and _token_count(inputs) == 1:
+            _prepare(self.model, inputs)
+        return forward(self, *args, **kwargs)
+
+    return prepared
+
+
+def _prepare(decoder: Any, inputs: Mapping[str, Any]) -> None:
+    if not tables.manages(decoder.rotary_emb):
+        return
+    if not torch.compiler.is_compiling():
+        _ready_tables(decoder, inputs)
+    elif not hasattr(decoder.rotary_emb, "_unsloth_recompute_inv_freq") or read_scaling(decoder.config).follows_length:
+        # Worth a graph break only where Unsloth's own table would be wrong at every position.
+        torch.compiler.disable(_ready_tables)(decoder, inputs)
+
+
+def _ready_tables(decoder: Any, inputs: Mapping[str, Any]) -> None:
+    rotary = decoder.rotary_emb
+    if (plan := tables.plan_of(rotary)) is None:  # loaded before `apply`, or copied
+        loading.settle_scaling(decoder.config)
+        plan = take_charge(decoder)
+    if engine.settings.max_seq_length is not None and "length_warning" not in engine.settings.skip:
+        warn_if_uncovered(decoder.config, engine.settings.max_seq_length)
+    cached = _cached_length(inputs.get("past_key_values"))
+    length = cached + _token_count(inputs)
+    reach = length if inputs.get("position_ids") is None else _reach(inputs["position_ids"])
+    if not cached and reach > max(rotary.current_rope_size, _unsloth_grows_to(decoder)):
+        message = f"Unsloth's rotary table ends at {rotary.current_rope_size:,} positions. It now holds {reach:,}."
+        _notices.repaired("unsloth_table", message)
+    regime = plan.scaling.regime(reach)
+    if regime is not None:
+        _notices.repaired("unsloth_scaling", f"Unsloth does not rescale {plan.scaling} with the length. It does now.")
+    tables.provide(rotary, plan, max(reach, length + (_DECODE_SLACK if cached else 0)), regime)
+
+
+def _unsloth_grows_to(decoder: Any) -> int:
+    grows = "extend_rope_embedding" in inspect.unwrap(type(decoder).forward).__code__.co_names
+    return decoder.config.max_position_embeddings if grows else 0
+
+
+def _reach(position_ids: torch.Tensor) -> int:
+    """The rows that these positions read. The one host sync of a forward."""
+    if (bound := getattr(position_ids, "_unsloth_position_bound", None)) is not None:
+        return bound  # `generate` knows it, and avoids a sync between replayed steps
+    lowest, highest = map(int, torch.stack(position_ids.aminmax()).tolist())
+    if lowest < 0 or highest >= LONGEST:
+        raise RopePatchError(
+            f"position_ids run from {lowest:,} to {highest:,}. Unsloth looks them up in a table, so they must be "
+            f"from 0 to {LONGEST - 1:,}. Give padding the position 0."
+        )
+    return highest + 1
+
+
+def _token_count(inputs: Mapping[str, Any]) -> int:
+    tokens = inputs.get("input_ids") if inputs.get("input_ids") is not None else inputs.get("inputs_embeds")
+    return 0 if tokens is None else tokens.shape[1]
+
+
+def _cached_length(cache: Any) -> int:
+    if hasattr(cache, "get_seq_length"):
+        return int(cache.get_seq_length())
+    return cache[0][0].shape[-2] if cache else 0

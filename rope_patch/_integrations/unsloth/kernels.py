@@ -1,0 +1,94 @@
+"""Our kernels in Unsloth's fast layers, where Unsloth has no fused one of its own."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from rope_patch import _backend, ops
+from rope_patch._patching import Ledger, Unsupported, require
+from rope_patch._patching.ledger import Function
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+def install(qwen3: ModuleType, ledger: Ledger) -> None:
+    if hasattr(qwen3, "fast_qk_norm_rope"):
+        ledger.wrap(qwen3, "fast_qk_norm_rope", _fuse_trained_norms)
+        ledger.note("for trained norms; Unsloth's own fused kernel serves frozen ones")
+        return
+    _check_norms_lead_to_rotation(qwen3)
+    ledger.wrap(qwen3, "fast_rms_layernorm", _put_off_norm)
+    ledger.wrap(qwen3, "fast_rope_embedding", _finish_with_rotation)
+
+
+def rows_for(q: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: torch.Tensor | None = None) -> Pair:
+    """Cut Unsloth's whole tables down to one row for each token of a ``[batch, seq, heads, head_dim]`` q."""
+    if cos.ndim == 2:
+        rows = (None, slice(q.shape[1])) if positions is None else positions.reshape(-1, q.shape[1]).to(cos.device)
+        cos, sin = cos[rows], sin[rows]
+    dtype = cos.dtype if cos.dtype == torch.float32 else q.dtype
+    return cos.to(q.device, dtype), sin.to(q.device, dtype)
+
+
+def _fused(q_norm: Any, k_norm: Any, q: torch.Tensor, k: torch.Tensor, *tables: Any) -> Pair:
+    q, k = ops.qk_norm_rope(q, k, q_norm.weight, k_norm.weight, *rows_for(q, *tables), eps=q_norm.variance_epsilon)
+    return q.transpose(1, 2), k.transpose(1, 2)
+
+
+def _fuse_trained_norms(own: Function) -> Function:
+    def norm_and_rotate(q_norm: Any, k_norm: Any, q: torch.Tensor, k: torch.Tensor, *tables: Any) -> Pair:
+        trained = q_norm.weight.requires_grad or k_norm.weight.requires_grad
+        return (_fused if trained and _backend.use_triton(q) else own)(q_norm, k_norm, q, k, *tables)
+
+    return norm_and_rotate
+
+
+@dataclass
+class _NormToDo:
+    """Stands for a norm's output on its way to the rotation. Any other use of it fails loudly."""
+
+    norm: Any
+    heads: torch.Tensor
+    shape: torch.Size
+
+    def transpose(self, first: int, second: int) -> "_NormToDo":
+        return replace(self, shape=self.heads.transpose(first, second).shape)
+
+    @property
+    def device(self) -> torch.device:
+        return self.heads.device
+
+
+def _put_off_norm(own: Function) -> Function:
+    return lambda norm, heads: _NormToDo(norm, heads, heads.shape) if _backend.use_triton(heads) else own(norm, heads)
+
+
+def _finish_with_rotation(own: Function) -> Function:
+    def rotate(q: Any, k: Any, *tables: Any) -> Pair:
+        return _fused(q.norm, k.norm, q.heads, k.heads, *tables) if isinstance(q, _NormToDo) else own(q, k, *tables)
+
+    return rotate
+
+
+def _check_norms_lead_to_rotation(qwen3: ModuleType) -> None:
+    """Run the attention as far as the rotation, on a mock layer, and see what arrives there."""
+    forward = require(qwen3, "Qwen3Attention_fast_forward")
+    arrived: list[Any] = []
+
+    def stop(q: Any, k: Any, *_: Any) -> None:
+        arrived.extend((each.norm, tuple(each.shape)) for each in (q, k))
+        raise StopIteration
+
+    mocks = {"fast_rms_layernorm": lambda norm, heads: _NormToDo(norm, heads, heads.shape), "fast_rope_embedding": stop}
+    mocked = type(forward)(forward.__code__, {**vars(qwen3), **mocks}, argdefs=forward.__defaults__)
+    layer = SimpleNamespace(
+        config=SimpleNamespace(num_attention_heads=2, num_key_value_heads=2), num_key_value_groups=1, head_dim=4,
+        q_norm="q", k_norm="k", apply_qkv=lambda _, hidden: (hidden, hidden, hidden),
+    )  # fmt: skip
+    with contextlib.suppress(StopIteration):
+        mocked(layer, torch.zeros(1, 3, 8), position_embeddings=(torch.zeros(3, 4), torch.zeros(3, 4)))
+    if arrived != [("q", (1, 2, 3, 4)), ("k", (1, 2, 3, 4))]:
+        raise Unsupported("Unsloth's Qwen3 attention no longer rotates straight after the q and k norms")

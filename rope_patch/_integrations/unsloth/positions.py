@@ -1,0 +1,70 @@
+"""Early releases take `position_ids` and then rotate by each token's index. This makes the positions count."""
+
+import inspect
+import sys
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from rope_patch import _notices, ops
+from rope_patch._integrations.unsloth.fast_models import has_taken_over
+from rope_patch._integrations.unsloth.kernels import Pair, rows_for
+from rope_patch._patching import Ledger, NotNeeded, require
+from rope_patch._patching.ledger import Function
+from rope_patch._registry import Family
+
+
+def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
+    # A family without an attention of its own runs Llama's, which looks the rotation up in Llama's module.
+    home = module if hasattr(module, family.class_name("{}Attention_fast_forward")) else sys.modules[_LLAMA]
+    if len(inspect.signature(require(home, "fast_rope_embedding")).parameters) > 4:
+        raise NotNeeded("this release rotates by position_ids")
+    modeling = sys.modules[family.module]
+    ledger.wrap(home, "fast_rope_embedding", lambda _: _rotate)
+    # `__call__` outlasts the forwards that each load puts in.
+    ledger.wrap(require(modeling, family.class_name(family.attention)), "__call__", _look_up_positions)
+    ledger.wrap(require(modeling, family.class_name(family.text_model)), "__call__", _screen_positions)
+
+
+_LLAMA = "unsloth.models.llama"
+
+
+def _rotate(q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Pair:
+    q, k = q.transpose(1, 2), k.transpose(1, 2)
+    q, k = ops.rope(q, k, *rows_for(q, cos, sin))
+    return q.transpose(1, 2), k.transpose(1, 2)
+
+
+def _look_up_positions(call: Function) -> Function:
+    def attend(self: Any, *args: Any, **kwargs: Any) -> Any:
+        positions, tables = kwargs.get("position_ids"), kwargs.get("position_embeddings")
+        if positions is not None and tables is not None and has_taken_over(type(self)):
+            kwargs["position_embeddings"] = tuple(table[positions.to(table.device)] for table in tables)
+        return call(self, *args, **kwargs)
+
+    return attend
+
+
+def _screen_positions(call: Function) -> Function:
+    def decode(self: Any, *args: Any, **kwargs: Any) -> Any:
+        positions = kwargs.get("position_ids")
+        if positions is None or not has_taken_over(type(self)):
+            return call(self, *args, **kwargs)
+        steps, mask = positions.diff(), kwargs.get("attention_mask")
+        if mask is not None and mask.ndim == 2:
+            steps = torch.where(mask[:, 1:].bool() & mask[:, :-1].bool(), steps, 1)
+        restarts, gaps = torch.stack([(steps < 1).any(), (steps > 1).any()]).tolist()
+        if restarts:
+            # These releases have no boundaries either. Tokens that share a position would only make that worse.
+            kwargs["position_ids"] = None
+            _notices.say_once(
+                "unsloth_packing",
+                "position_ids start again inside a row, but this Unsloth release runs packed samples as one "
+                "sequence, in which later ones see earlier ones. Turn packing off, or upgrade Unsloth.",
+            )
+        elif gaps:
+            _notices.repaired("unsloth_positions", "this Unsloth release ignores gaps in position_ids. They count now.")
+        return call(self, *args, **kwargs)
+
+    return decode

@@ -1,0 +1,139 @@
+"""The cos/sin tables of Unsloth's fast models: long enough, and with the scaling that the config asks for.
+
+Unsloth keeps the tables and reads them as it always does. Only the method that fills one is ours.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from rope_patch import _notices
+from rope_patch._errors import RopePatchError
+from rope_patch._integrations.transformers.long_context.config import frequencies, read_scaling
+from rope_patch._patching import Ledger, Unsupported, require
+from rope_patch._patching.ledger import Function
+from rope_patch._positions.scaling import Scaling
+
+# Bounds the fp32 temporaries while a table is filled.
+_ROWS_AT_ONCE = 2**16
+
+
+@dataclass
+class Plan:
+    """What the tables of one rotary embedding must hold."""
+
+    config: Any
+    scaling: Scaling
+    rows: int = 0
+    regime: int | None = None
+    # Indices of the devices whose table has the frequencies of `regime`.
+    current: set[int] = field(default_factory=set)
+
+
+_plans: "weakref.WeakKeyDictionary[torch.nn.Module, Plan]" = weakref.WeakKeyDictionary()
+_patched: set[type] = set()
+
+
+def install(llama: ModuleType, ledger: Ledger) -> None:
+    rotary = require(llama, "LlamaRotaryEmbedding")
+    stock_fill = require(rotary, "_set_cos_sin_cache")
+    require(rotary, "get_cached")
+    if "multi_gpu_cos_cached" not in rotary.__init__.__code__.co_names:
+        raise Unsupported("Unsloth's rotary embedding no longer keeps one table for each device")
+    ledger.wrap(rotary, "_set_cos_sin_cache", _fill_by_plan)
+    _patched.add(rotary)
+    ledger.on_undo(lambda: _hand_back(rotary, stock_fill))
+
+
+def manages(rotary: Any) -> bool:
+    return type(rotary) in _patched
+
+
+def plan_of(rotary: Any) -> Plan | None:
+    return _plans.get(rotary)
+
+
+def adopt(decoder: Any) -> Plan:
+    """Start afresh from the model's config."""
+    rotary, scaling = decoder.rotary_emb, read_scaling(decoder.config)
+    inv_freq, attention_factor = frequencies(decoder.config, scaling)
+    if 2 * len(inv_freq) != rotary.dim:
+        raise RopePatchError(
+            f"The config rotates {2 * len(inv_freq)} channels of each head, and Unsloth's fast layers rotate all "
+            f"{rotary.dim}. Remove partial_rotary_factor from the config, or load the model with FastModel."
+        )
+    index = _device_index(decoder)
+    if rotary not in _plans:
+        stock = rotary.get_cached(1, index)[0]
+        right = ((len(stock) - 1) * inv_freq).cos() * attention_factor
+        if not torch.allclose(stock[-1, : len(right)].float().cpu(), right, rtol=0.0, atol=0.03):
+            _notices.repaired("unsloth_scaling", f"Unsloth left out the model's rotary scaling, {scaling}. It is on now.")
+    plan = _plans[rotary] = Plan(decoder.config, scaling)
+    return plan
+
+
+def provide(rotary: Any, plan: Plan, rows: int, regime: int | None) -> None:
+    """Bring every device's table to `rows` and to the frequencies of `regime`. Tables not yet built will follow."""
+    if regime != plan.regime:
+        plan.regime, plan.current = regime, set()
+    if rows <= plan.rows and plan.current:
+        return
+    plan.rows = max(plan.rows, rows)
+    for index, table in enumerate(rotary.multi_gpu_cos_cached):
+        if table is not None:
+            _fill(rotary, plan, index, table.dtype)
+
+
+def _device_index(decoder: Any) -> int:
+    return next(decoder.layers[0].parameters()).device.index or 0
+
+
+def _fill_by_plan(stock_fill: Function) -> Function:
+    def fill(self: Any, seq_len: int, device: torch.device, dtype: torch.dtype) -> Any:
+        if torch.compiler.is_compiling() or (plan := _plans.get(self)) is None:
+            return stock_fill(self, seq_len, device, dtype)
+        self.current_rope_size = seq_len
+        provide(self, plan, seq_len, plan.regime)
+        return _fill(self, plan, device.index, dtype)
+
+    return fill
+
+
+def _fill(rotary: Any, plan: Plan, index: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    table = rotary.multi_gpu_cos_cached[index]
+    if index not in plan.current or len(table) < plan.rows or table.dtype != dtype:
+        # A power of two makes growth geometric. New tensors, since a backward pass may still need the old ones.
+        rows = 1 << (plan.rows - 1).bit_length()
+        tables = _cos_sin(*frequencies(plan.config, plan.scaling, plan.regime), rows, torch.device(index), dtype)
+        rotary.multi_gpu_cos_cached[index], rotary.multi_gpu_sin_cached[index] = tables
+        plan.current.add(index)
+    return rotary.multi_gpu_cos_cached[index], rotary.multi_gpu_sin_cached[index]
+
+
+@torch.inference_mode(False)  # a table grown during `generate` is used for training next
+def _cos_sin(
+    inv_freq: torch.Tensor, attention_factor: float, rows: int, device: torch.device, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    cos, sin = (torch.empty(rows, 2, len(inv_freq), device=device, dtype=dtype) for _ in range(2))
+    inv_freq = inv_freq.to(device)
+    for start in range(0, rows, _ROWS_AT_ONCE):
+        stop = min(start + _ROWS_AT_ONCE, rows)
+        angles = torch.arange(start, stop, device=device).float()[:, None, None] * inv_freq
+        cos[start:stop] = angles.cos() * attention_factor
+        sin[start:stop] = angles.sin() * attention_factor
+    return cos.flatten(1), sin.flatten(1)
+
+
+def _hand_back(rotary_class: type, stock_fill: Function) -> None:
+    _patched.discard(rotary_class)
+    while _plans:
+        rotary: Any = _plans.popitem()[0]
+        size = rotary.current_rope_size
+        for index, table in enumerate(rotary.multi_gpu_cos_cached):
+            if table is not None:
+                # As many rows as now: Unsloth may have noted how long this table is.
+                stock_fill(rotary, len(table), torch.device(index), table.dtype)
+        rotary.current_rope_size = size
