@@ -14,6 +14,10 @@ _VARIABLE = "ROPE_PATCH_BACKEND"
 _unusable: str | None = None if importlib.util.find_spec("triton") else "Triton is not installed"
 
 
+class KernelBuildError(Exception):
+    """Triton could not import or compile a kernel. Its cause says why."""
+
+
 def requested() -> str:
     choice = os.environ.get(_VARIABLE) or "auto"
     if choice not in ("auto", "triton", "torch"):
@@ -36,9 +40,10 @@ def use_triton(tensor: torch.Tensor) -> bool:
     return True
 
 
-def give_up_on_triton(error: Exception) -> None:
+def give_up_on_triton(failure: KernelBuildError) -> None:
     """Turn to PyTorch for the rest of the process, after a kernel failed to import or compile."""
     global _unusable
+    error = failure.__cause__ or failure
     last_line = (str(error).strip().splitlines() or [""])[-1]
     _unusable = f"a Triton kernel could not be built ({type(error).__name__}: {last_line})"
     _announce_fallback()

@@ -1,0 +1,64 @@
+"""A launcher that skips Triton's argument binding, which costs more than a short kernel does."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+from packaging.version import Version
+
+from rope_patch._backend import KernelBuildError
+
+# Earlier releases launch a compiled kernel with another argument list.
+_CAN_RELAUNCH = Version(triton.__version__).release >= (3, 3)
+
+
+class Kernel:
+    """Decorates a kernel whose arguments are pointers, then annotated scalars, then constants.
+
+    No scalar is specialised on, so a new length or stride never compiles anything.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        parameters = inspect.signature(function).parameters
+        scalars = [name for name, each in parameters.items() if isinstance(each.annotation, triton.language.dtype)]
+        self.jitted = triton.jit(function, do_not_specialize=scalars)
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(
+        self,
+        programs: int,
+        tensors: Sequence[torch.Tensor],
+        scalars: Sequence[float],
+        constants: tuple[Any, ...],
+        warps: int,
+    ) -> None:
+        if programs == 0:
+            return
+        if not tensors[0].is_cuda:
+            self._bind_and_launch(programs, (*tensors, *scalars, *constants), warps)
+            return
+        device = tensors[0].get_device()
+        if device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                self(programs, tensors, scalars, constants, warps)
+            return
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        key = (device, constants, warps, *[tensor.dtype for tensor in tensors], *[at & 15 for at in addresses])
+        compiled = self._compiled.get(key)
+        if compiled is not None:
+            compiled[programs, 1, 1](*addresses, *scalars, *constants)
+            return
+        compiled = self._bind_and_launch(programs, (*tensors, *scalars, *constants), warps)
+        if _CAN_RELAUNCH:
+            self._compiled[key] = compiled
+
+    def _bind_and_launch(self, programs: int, arguments: tuple[Any, ...], warps: int) -> Any:
+        try:
+            return self.jitted[(programs,)](*arguments, num_warps=warps)
+        except Exception as error:
+            # A fault of the device, such as an earlier kernel's, is not cured by leaving Triton.
+            if "[CUDA]" in str(error) and "image" not in str(error):
+                raise
+            raise KernelBuildError from error

@@ -1,0 +1,125 @@
+"""The kernels as differentiable functions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from rope_patch import _backend
+from rope_patch._backend import KernelBuildError
+from rope_patch._kernels import latent, rotary
+from rope_patch.ops import _reference
+from rope_patch.ops._reference import Pair
+
+Gradients = tuple[torch.Tensor | None, ...]
+
+
+def rope(
+    q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, heads_first: bool, interleaved: bool
+) -> Pair:
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad):
+        return _Rope.apply(q, k, cos, sin, heads_first, interleaved)
+    return rotary.rotate(q, k, cos, sin, heads_first, interleaved)
+
+
+def qk_norm_rope(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    q_weight: torch.Tensor,
+    k_weight: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    eps: float,
+    offset: float,
+    heads_first: bool,
+) -> Pair:
+    weights = (q_weight.contiguous(), k_weight.contiguous())
+    if torch.is_grad_enabled():
+        return _NormRope.apply(q, k, *weights, cos, sin, eps, offset, heads_first)
+    return rotary.rotate(q, k, cos, sin, heads_first, weights=weights, eps=eps, offset=offset)
+
+
+def mla_rope(
+    q: torch.Tensor, kv: torch.Tensor, k_rope: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return _LatentRope.apply(q, kv, k_rope, cos, sin, interleaved)
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Any, k: Any, cos: Any, sin: Any, heads_first: bool, interleaved: bool) -> Pair:
+        ctx.save_for_backward(cos, sin)
+        ctx.options = (heads_first, interleaved)
+        return rotary.rotate(q, k, cos, sin, heads_first, interleaved)
+
+    @staticmethod
+    def backward(ctx: Any, q_grad: Any, k_grad: Any) -> Gradients:
+        cos, sin = ctx.saved_tensors
+        heads_first, interleaved = ctx.options
+        grads = _by_kernel(rotary.rotate, q_grad, k_grad, cos, sin, heads_first, interleaved, True)
+        if grads is None:
+            # The map is linear, so any input gives its gradient.
+            anywhere = (torch.zeros_like(q_grad), torch.zeros_like(k_grad))
+            grads = _by_pytorch(_reference.rope, anywhere, (cos, sin, *ctx.options), (q_grad, k_grad))
+        return *grads, None, None, None, None
+
+
+class _NormRope(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Any, k: Any, q_weight: Any, k_weight: Any, cos: Any, sin: Any, eps: float, offset: float,
+        heads_first: bool,
+    ) -> Pair:  # fmt: skip
+        ctx.save_for_backward(q, k, q_weight, k_weight, cos, sin)
+        ctx.options = (eps, offset, heads_first)
+        return rotary.rotate(q, k, cos, sin, heads_first, weights=(q_weight, k_weight), eps=eps, offset=offset)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> Gradients:
+        q, k, q_weight, k_weight, cos, sin = ctx.saved_tensors
+        eps, offset, heads_first = ctx.options
+        trained = ctx.needs_input_grad[2] or ctx.needs_input_grad[3]
+        grads = _by_kernel(
+            rotary.norm_gradients, (q, k), incoming, (q_weight, k_weight), cos, sin, heads_first, eps, offset, trained
+        )
+        if grads is None:
+            grads = _by_pytorch(_reference.qk_norm_rope, (q, k, q_weight, k_weight), (cos, sin, *ctx.options), incoming)
+        return *grads, None, None, None, None, None
+
+
+class _LatentRope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Any, kv: Any, k_rope: Any, cos: Any, sin: Any, interleaved: bool) -> Gradients:
+        ctx.save_for_backward(cos, sin)
+        ctx.interleaved, ctx.shapes = interleaved, (q.shape, kv.shape, k_rope.shape)
+        # The value passes through here so that backward writes [key | value] once, not as a sum of two slices.
+        return *latent.forward(q, kv, k_rope, cos, sin, interleaved), kv[..., q.shape[3] - k_rope.shape[3] :]
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> Gradients:
+        rest = (*ctx.saved_tensors, ctx.interleaved)
+        grads = _by_kernel(latent.backward, *incoming, *rest)
+        if grads is None:
+            anywhere = [incoming[0].new_zeros(shape) for shape in ctx.shapes]
+            grads = _by_pytorch(_reference.mla_rope, anywhere, rest, incoming)
+        return *grads, None, None, None
+
+
+def _by_kernel(kernel: Callable[..., Gradients], *arguments: Any) -> Gradients | None:
+    # Grad mode is on in a backward pass that will be differentiated in turn, which a kernel's result cannot be.
+    if not torch.is_grad_enabled():
+        try:
+            return kernel(*arguments)
+        except KernelBuildError as error:
+            _backend.give_up_on_triton(error)
+    return None
+
+
+def _by_pytorch(
+    reference: Callable[..., Any], inputs: Sequence[torch.Tensor], rest: Sequence[Any], incoming: Sequence[Any]
+) -> Gradients:
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, so that a tensor passed twice gets each of its gradients once.
+        inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
+        return torch.autograd.grad(reference(*inputs, *rest), inputs, incoming, create_graph=again)

@@ -1,0 +1,55 @@
+"""Running a tiny model, so that stock and patched can be compared."""
+
+import torch
+
+import rope_patch
+from rope_patch._integrations import all_patches
+from rope_patch._registry import FAMILIES
+from rope_patch.testing import tiny_image, tiny_processor
+from tests.support.stack import DEVICE
+
+KERNEL_PATCHES = {"rope", "qk_norm_rope", "vision_rope"}
+
+
+def apply_only(names, **options):
+    others = {patch.name for patch in all_patches(FAMILIES.values())} - set(names)
+    return rope_patch.apply(skip=others, **options)
+
+
+def entry(name, target):
+    (found,) = (each for each in rope_patch.status().entries if (each.name, each.target) == (name, target))
+    return found
+
+
+def padded_batch(family, side="left", images=True):
+    """Two rows of different lengths, with an image each if the family takes them."""
+    processor = tiny_processor(family, side)
+    if not FAMILIES[family].multimodal_model:
+        return processor(["abc", "defgh"], padding=True, return_tensors="pt").to(DEVICE)
+    if not images:
+        return processor.tokenizer(["abc", "defgh"], padding=True, return_tensors="pt").to(DEVICE)
+    image = "<|vision_start|><|image_pad|><|vision_end|>"
+    pictures = [tiny_image(family, 1, 2), tiny_image(family, 1, 1, seed=1)]
+    return processor(text=[f"a{image}bc", f"{image}d"], images=pictures, padding=True, return_tensors="pt").to(DEVICE)
+
+
+def logits_and_gradients(model, batch, run=None):
+    model.zero_grad(set_to_none=True)
+    logits = (run or model)(**batch, use_cache=False).logits[:, -batch["input_ids"].shape[1] :]
+    real = logits[batch["attention_mask"].bool()].float()
+    real.log_softmax(-1)[:, 7].mean().backward()
+    gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    assert gradients
+    return {"logits": real.detach(), **gradients}
+
+
+def assert_same(found, expected, tolerance=2e-4):
+    assert found.keys() == expected.keys()
+    for name in expected:
+        difference = (found[name].float() - expected[name].float()).norm()
+        assert difference <= tolerance * expected[name].float().norm() + 1e-6, name
+
+
+def greedy(model, batch, **options):
+    with torch.no_grad():
+        return model.generate(**batch, max_new_tokens=3, min_new_tokens=3, do_sample=False, **options).tolist()
