@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from rope_patch._integrations import trl, unsloth
+from rope_patch._integrations import megatron, trl, unsloth
 from rope_patch._integrations.transformers import boundaries, long_context, multimodal, rotation
 from rope_patch._patching import Patch
 from rope_patch._registry import Family
@@ -10,5 +10,5 @@ from rope_patch._registry import Family
 
 def all_patches(families: Collection[Family]) -> list[Patch]:
     """Where two patches wrap one function, the later one here is the outer."""
-    areas = (rotation, long_context, boundaries, multimodal, trl, unsloth)
+    areas = (rotation, long_context, boundaries, multimodal, trl, unsloth, megatron)
     return [patch for area in areas for patch in area.patches(families)]

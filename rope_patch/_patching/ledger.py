@@ -94,6 +94,13 @@ class Ledger:
         return site
 
 
+def beneath_ours(function: Function) -> Function:
+    """What would be called without the wrappers of ours that lie on top."""
+    while _site_of(function) is not None:
+        function = function.__wrapped__  # type: ignore[attr-defined]
+    return function
+
+
 def _restore(site: Site) -> None:
     # Patches of ours on one attribute may be undone in any order, so step over those already gone.
     before = site.before

@@ -1,0 +1,106 @@
+"""Keeps megatron-core's fused MLA RoPE kernels inside their tensors. The kernels stay Megatron's own."""
+
+import inspect
+import itertools
+import math
+from collections.abc import Collection, Iterator
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from rope_patch import _notices
+from rope_patch._errors import RopePatchError
+from rope_patch._patching import Ledger, Patch, Unsupported, require
+from rope_patch._patching.ledger import Function
+from rope_patch._registry import Family
+from rope_patch.ops import _checks
+
+_MODULE = "megatron.core.fusions.fused_mla_yarn_rope_apply"
+_KERNELS = ("rotary_fwd_q_kernel", "rotary_bwd_q_kernel", "rotary_fwd_kv_kernel", "rotary_bwd_kv_kernel")
+
+# Every layer is handed the same cu_seqlens, so its values are fetched from the GPU once.
+_boundaries = WeakTensorKeyDictionary()
+
+
+def patches(families: Collection[Family]) -> Iterator[Patch]:
+    yield Patch("megatron_mla_table", _MODULE, _install_table_check)
+    yield Patch("megatron_mla_heads", _MODULE, _install_head_blocks)
+
+
+def _install_table_check(module: ModuleType, ledger: Ledger) -> None:
+    # The public functions look these classes up on each call, so it does not matter how they were imported.
+    for name, tokens in (("ApplyMLARotaryEmbQ", "q"), ("ApplyMLARotaryEmbKV", "kv")):
+        function = require(module, name)
+        _require_parameters(function.forward, tokens, "cos", "sin", "emb_dim", f"cu_seqlens_{tokens}", "cp_size")
+        ledger.wrap(function, "forward", partial(_checked, tokens=tokens))
+
+
+def _checked(original: Function, tokens: str) -> Function:
+    signature = inspect.signature(original)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        x, cu_seqlens = given[tokens], given[f"cu_seqlens_{tokens}"]
+        for table in (given["cos"], given["sin"]):
+            _checks.latent_width(table.shape[-1], given["emb_dim"])
+            needed = len(x) if cu_seqlens is None else _longest_sequence(cu_seqlens, len(x), given["cp_size"])
+            if (rows := math.prod(table.shape[:-1])) < needed:
+                raise RopePatchError(
+                    f"cos and sin have {rows} positions, but a sequence has {needed} tokens. A table cached for "
+                    f"another length or rotary_percent is the likely cause. Build it for at least {needed} positions."
+                )
+        return original(*args, **kwargs)
+
+    return forward
+
+
+def _longest_sequence(cu_seqlens: torch.Tensor, tokens: int, cp_size: int) -> int:
+    version = None if cu_seqlens.is_inference() else cu_seqlens._version
+    seen_at, ends = _boundaries.get(cu_seqlens, (None, None))
+    if ends is None or seen_at != version:
+        if cu_seqlens.is_cuda and torch.cuda.is_current_stream_capturing():
+            return 0  # Values cannot be read during capture; the warm-up passes before it were checked.
+        ends = cu_seqlens.tolist()
+        _boundaries[cu_seqlens] = (version, ends)
+    # The kernel gives a token outside every sequence the position -1.
+    if ends[0] != 0 or ends[-1] // cp_size < tokens:
+        raise RopePatchError(
+            f"cu_seqlens covers tokens {ends[0] // cp_size} to {ends[-1] // cp_size}, but there are {tokens}. "
+            "Pass boundaries that include the padding, as cu_seqlens_q_padded and cu_seqlens_kv_padded do."
+        )
+    return max((end - start for start, end in itertools.pairwise(ends)), default=0)
+
+
+def _install_head_blocks(module: ModuleType, ledger: Ledger) -> None:
+    for name in _KERNELS:
+        # Below the autotuner, so that its trial runs are covered too.
+        kernel = require(require(module, name), "fn")
+        names = _require_parameters(require(kernel, "fn"), "head_num", "BLOCK_H")
+        ledger.wrap(kernel, "run", partial(_with_whole_blocks, heads_at=names.index("head_num")))
+
+
+def _with_whole_blocks(original: Function, heads_at: int) -> Function:
+    """The kernels mask heads within the first block only, so they are right when no later block is partial."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        heads, block = args[heads_at], kwargs["BLOCK_H"]
+        if block < heads and heads % block:
+            kwargs["BLOCK_H"] = math.gcd(heads, block)
+            _notices.say_once(
+                "megatron_mla_heads",
+                f"Megatron's MLA RoPE would write past its tensors with {heads} heads in blocks of {block}. "
+                "It now runs with blocks that divide the heads.",
+            )
+        return original(*args, **kwargs)
+
+    return run
+
+
+def _require_parameters(function: Function, *needed: str) -> list[str]:
+    names = list(inspect.signature(function).parameters)
+    if missing := [name for name in needed if name not in names]:
+        raise Unsupported(f"{function.__qualname__} no longer takes {', '.join(missing)}")
+    return names

@@ -1,0 +1,127 @@
+"""The q and k norms and RoPE in one kernel.
+
+Upstream's own `forward` runs on a view of the layer whose two norms do nothing. In place of cos it is given a
+`_Deferred`, which it passes on to ``apply_rotary_pos_emb``; there, the norms and the rotation happen together.
+"""
+
+import inspect
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+import wrapt
+
+from rope_patch._integrations.transformers.rotation import probes
+from rope_patch._integrations.transformers.rotation.dtypes import in_stock_dtype
+from rope_patch._integrations.transformers.rotation.functions import TEXT
+from rope_patch._integrations.transformers.rotation.norms import KnownNorms
+from rope_patch._patching import Ledger, NotNeeded, Unsupported, require
+from rope_patch._patching.ledger import Function
+from rope_patch._registry import Family
+from rope_patch.ops import _checks, _dispatch
+
+
+class _Deferred(partial[Any]):
+    """Called with q, k and sin."""
+
+
+class _WithoutNorms(wrapt.ObjectProxy):
+    @staticmethod
+    def q_norm(x: torch.Tensor) -> torch.Tensor:
+        return x
+
+    k_norm = q_norm
+
+
+def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
+    attention = require(module, family.class_name(family.attention))
+    author = getattr(inspect.unwrap(attention.forward), "__globals__", {}).get("__name__", "other code")
+    if author != module.__name__:
+        refusal = NotNeeded if author.startswith("unsloth") else Unsupported
+        raise refusal(f"{attention.__name__} runs the forward of {author}")
+    probes.text(module, TEXT, family.partial_rotary)
+    fusion = _Fusion(family, module, ledger)
+    _check_call_order(require(module, family.class_name(family.text_model)).config_class, attention)
+    ledger.wrap(attention, "forward", fusion.wrap_forward)
+
+
+class _Fusion:
+    def __init__(self, family: Family, module: ModuleType, ledger: Ledger) -> None:
+        self._family, self._module, self._ledger = family, module, ledger
+        self._norms = KnownNorms(family, module)
+        self._site = ledger.wrap(module, TEXT, _accept_deferred)
+
+    def wrap_forward(self, original: Function) -> Function:
+        def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+            tables = kwargs.get("position_embeddings")
+            if not torch.compiler.is_compiling() and tables is not None and (deferred := self._defer(layer, *tables)):
+                layer, kwargs["position_embeddings"] = _WithoutNorms(layer), (deferred, tables[1])
+            return original(layer, *args, **kwargs)
+
+        return forward
+
+    def _defer(self, layer: Any, cos: torch.Tensor, sin: torch.Tensor) -> _Deferred | None:
+        if not _dispatch.kernels_serve(cos, sin) or not self._owns_rotation():
+            return None
+        q_norm, k_norm = layer.q_norm, layer.k_norm
+        settings = self._norms.settings(q_norm)
+        if settings is not None and settings == self._norms.settings(k_norm):
+            weights = (q_norm.weight, k_norm.weight)
+            if _dispatch.kernels_serve(cos, sin, *weights):
+                return _Deferred(self._norm_and_rotate, *weights, *settings, cos)
+        self._ledger.note("q and k norms that are hooked, wrapped or of another class run apart from the RoPE kernel")
+        return None
+
+    def _owns_rotation(self) -> bool:
+        current = getattr(self._module, TEXT)
+        # Liger computes the same rotation, so it keeps every call but the fused ones, which it has no kernel for.
+        if current is not self._site.ours and probes.is_ligers(current) and not self._site.in_effect():
+            self._site = self._ledger.wrap(self._module, TEXT, _accept_deferred)
+            self._ledger.note("in front of Liger's RoPE")
+            return True
+        return current is self._site.ours
+
+    def _norm_and_rotate(
+        self, q_weight: Any, k_weight: Any, eps: float, offset: float, cos: Any, q: Any, k: Any, sin: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        # The `1 + w` norms cast back to their input's dtype; the others let the weight widen it.
+        q, k = in_stock_dtype(q, k, cos) if offset else in_stock_dtype(q, k, cos, q_weight, k_weight)
+        _checks.rotation(q, k, cos, sin, cos.shape[-1] if self._family.partial_rotary else None, heads_first=True)
+        _checks.norm(q, q_weight, k_weight, eps)
+        return _dispatch.qk_norm_rope(q, k, q_weight, k_weight, cos, sin, eps, offset, heads_first=True)
+
+
+def _accept_deferred(original: Function) -> Function:
+    def rotate(q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(cos, _Deferred):
+            return cos(q, k, sin, *args, **kwargs)
+        return original(q, k, cos, sin, *args, **kwargs)
+
+    return rotate
+
+
+def _check_call_order(config_class: Any, attention: Any) -> None:
+    """The norms' results must go straight into one rotation, and nothing else may use cos."""
+    config = config_class(hidden_size=8, num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=1)
+    config.head_dim, config._attn_implementation = 4, "eager"
+    layer = attention(config, 0).float()
+    normed: list[torch.Tensor] = []
+    rotated: list[torch.Tensor] = []
+
+    def norm(x: torch.Tensor) -> torch.Tensor:
+        normed.append(probes.noise(*x.shape))
+        return normed[-1]
+
+    def rotation(q: torch.Tensor, k: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        rotated.extend((q.transpose(1, 2), k.transpose(1, 2)))
+        return q, k
+
+    vars(layer).update(q_norm=norm, k_norm=norm)
+    tables = (_Deferred(rotation), probes.noise(1, 3, 4))
+    with torch.no_grad():
+        attention.forward(
+            wrapt.ObjectProxy(layer), probes.noise(1, 3, 8), position_embeddings=tables, attention_mask=None
+        )
+    if len(normed) != 2 or not probes.agree(rotated, normed):
+        raise Unsupported(f"{attention.__name__} no longer rotates q and k straight after their norms")
