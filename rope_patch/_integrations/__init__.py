@@ -10,5 +10,7 @@ from rope_patch._registry import Family
 
 def all_patches(families: Collection[Family]) -> list[Patch]:
     """Where two patches wrap one function, the later one here is the outer."""
-    areas = (rotation, long_context, boundaries, multimodal, trl, unsloth, megatron)
-    return [patch for area in areas for patch in area.patches(families)]
+    modeling = unsloth.follow_generated_code(rotation.patches(families), families)
+    modeling += [patch for area in (long_context, boundaries, multimodal) for patch in area.patches(families)]
+    others = [patch for area in (trl, unsloth, megatron) for patch in area.patches(families)]
+    return unsloth.give_way(modeling, families) + others

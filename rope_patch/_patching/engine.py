@@ -1,9 +1,10 @@
 """Installs each selected patch once its module is imported, and keeps track of the outcome."""
 
+import contextlib
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -45,6 +46,7 @@ class Engine:
         self._patches: list[Patch] = []
         self._outcomes: dict[Patch, _Outcome] = {}
         self._hooked: set[str] = set()
+        self._pauses = 0
 
     def apply(self, patches: Iterable[Patch], settings: Settings) -> None:
         self.applied, self.settings, self._patches = True, settings, list(patches)
@@ -61,6 +63,19 @@ class Engine:
             elif module not in self._hooked:
                 self._hooked.add(module)
                 wrapt.register_post_import_hook(lambda _, name=module: self._on_import(name), module)
+
+    @contextlib.contextmanager
+    def families_paused(self) -> Iterator[None]:
+        """Show the model families as stock to a library that is about to rewrite them, then patch what it leaves."""
+        self._pauses += 1
+        for patch in reversed(list(self._outcomes)):
+            if patch.family is not None:
+                self._outcomes.pop(patch).ledger.undo()
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            self.refresh()
 
     def revert(self) -> None:
         # wrapt's hooks cannot be removed; with no patches left they do nothing.
@@ -80,6 +95,10 @@ class Engine:
             if patch.module != module or self.settings.excludes(patch):
                 continue
             earlier = self._outcomes.get(patch)
+            if (self._pauses and patch.family is not None) or patch.superseded(sys.modules[module]):
+                if earlier is not None:
+                    self._outcomes.pop(patch).ledger.undo()
+                continue
             if earlier is None or earlier.ledger.displaced():
                 self._install(patch, earlier)
             outcome = self._outcomes[patch]
@@ -98,8 +117,7 @@ class Engine:
         # Recorded first: an installer may import something whose hook comes back here.
         self._outcomes[patch] = outcome
         try:
-            # Installers try their assumptions on tiny tensors, in whatever context the user's import ran.
-            with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+            with _neutral_context():
                 patch.install(sys.modules[patch.module], outcome.ledger)
         except Exception as error:
             outcome.ledger.undo()
@@ -110,6 +128,8 @@ class Engine:
     def _state(self, patch: Patch) -> tuple[State, str]:
         if reason := self.settings.excludes(patch):
             return "skipped", reason
+        if (module := sys.modules.get(patch.module)) is not None and (reason := patch.superseded(module)):
+            return "replaced", reason
         outcome = self._outcomes.get(patch)
         if outcome is None:
             if _exists(patch.module):
@@ -118,6 +138,19 @@ class Engine:
         if displaced := outcome.ledger.displaced():
             return "replaced", ", ".join(site.describe_owner() for site in displaced)
         return outcome.state, outcome.reason or "; ".join(outcome.ledger.notes)
+
+
+@contextlib.contextmanager
+def _neutral_context() -> Iterator[None]:
+    """Installers try their assumptions on tiny tensors, in whatever context the user's import ran."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(torch.device("cpu"))
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        # What they call may have been put under torch.compile, as Unsloth does.
+        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
 
 
 def _exists(module: str) -> bool:

@@ -25,6 +25,8 @@ class Patch:
     module: str
     install: Callable[[ModuleType, Ledger], None] = field(compare=False)
     family: str | None = None
+    # Given the module, says why the patch must stand down: other code has taken over what it would change.
+    superseded: Callable[[ModuleType], str | None] = field(default=lambda _: None, compare=False)
 
     @property
     def target(self) -> str:

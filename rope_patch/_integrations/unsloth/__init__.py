@@ -1,16 +1,17 @@
 """Patches to Unsloth, and how the patches to transformers get out of its way."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from functools import partial
-from types import ModuleType
 
 import torch
 
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations.unsloth import causal, fast_models, kernels, loading, positions, tables
+from rope_patch._integrations.unsloth.takeover import follow_generated_code, give_way, install_loader
 from rope_patch._patching import Patch
 from rope_patch._registry import Family
+
+__all__ = ["follow_generated_code", "give_way", "patches", "prepare", "settle"]
 
 # The families for which FastLanguageModel has layers of its own. Every other one goes through its compiler.
 _FAST = ("llama", "mistral", "qwen2", "qwen3")
@@ -18,6 +19,7 @@ _FAST = ("llama", "mistral", "qwen2", "qwen3")
 
 def patches(families: Collection[Family]) -> Iterator[Patch]:
     yield Patch("unsloth_rotary_table", "unsloth.models.llama", fast_models.install_shared)
+    yield Patch("unsloth_loader", "unsloth.models.loader", install_loader)
     for family in families:
         if family.name not in _FAST:
             continue
@@ -29,19 +31,6 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
             yield Patch("unsloth_causal_attention", module, partial(causal.install, family), family.name)
         if family.name == "qwen3":
             yield Patch("unsloth_kernels", module, kernels.install, family.name)
-
-
-def give_way(patch: Patch, families: Collection[Family]) -> Patch:
-    """Make a patch to a family's modeling module stand down while Unsloth runs that family on code of its own."""
-    for family in families:
-        if family.module == patch.module and family.name in _FAST:
-            return replace(patch, superseded=partial(_runs_fast_layers, family))
-    return patch
-
-
-def _runs_fast_layers(family: Family, modeling: ModuleType) -> str | None:
-    taken = fast_models.has_taken_over(getattr(modeling, family.class_name(family.text_model), None))
-    return "Unsloth runs its own layers" if taken else None
 
 
 def settle(model: torch.nn.Module, *, yarn: bool) -> None:

@@ -13,7 +13,8 @@ from rope_patch._errors import RopePatchError
 from rope_patch._integrations.transformers.long_context.config import read_scaling
 from rope_patch._integrations.transformers.long_context.length import text_models, warn_if_uncovered
 from rope_patch._integrations.unsloth import loading, tables
-from rope_patch._patching import Ledger, Unsupported, require
+from rope_patch._integrations.unsloth.takeover import has_taken_over
+from rope_patch._patching import Ledger, NotNeeded, Unsupported, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
 from rope_patch._positions.scaling import LONGEST, check_length
@@ -21,10 +22,6 @@ from rope_patch._registry import Family
 
 # Unsloth's decode step wants this many rows beyond the length of its key cache.
 _DECODE_SLACK = 2
-
-
-def has_taken_over(decoder_class: Any) -> bool:
-    return getattr(getattr(decoder_class, "forward", None), "__module__", "").startswith("unsloth.models")
 
 
 def install_shared(llama: ModuleType, ledger: Ledger) -> None:
@@ -39,22 +36,12 @@ def install_family(family: Family, module: ModuleType, ledger: Ledger) -> None:
     modeling = sys.modules[family.module]
     decoder = require(modeling, family.class_name(family.text_model))
     causal_lm = require(modeling, family.class_name("{}ForCausalLM"))
-    # Each load overwrites every forward. The refresh runs this installer again, on top of the new ones.
-    ledger.wrap(require(module, family.class_name("Fast{}Model")), "pre_patch", refresh_afterwards)
+    if not has_taken_over(decoder):
+        raise NotNeeded("FastLanguageModel has loaded no such model")
     ledger.wrap(causal_lm, "forward", _before_decoding)
-    if has_taken_over(decoder):
-        # Not `forward`, which Unsloth recognises by identity.
-        bind = _binder(decoder.forward)
-        ledger.wrap(decoder, "__call__", lambda call: _before_layers(call, bind))
-
-
-def refresh_afterwards(function: Function) -> Function:
-    def refreshing(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
-        engine.refresh()
-        return result
-
-    return refreshing
+    # Not `forward`, which Unsloth recognises by identity.
+    bind = _binder(decoder.forward)
+    ledger.wrap(decoder, "__call__", lambda call: _before_layers(call, bind))
 
 
 def decoders(model: torch.nn.Module) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from rope_patch import _notices, ops
-from rope_patch._integrations.unsloth.fast_models import has_taken_over
+from rope_patch._integrations.unsloth.takeover import has_taken_over
 from rope_patch._integrations.unsloth.kernels import Pair, rows_for
 from rope_patch._patching import Ledger, NotNeeded, require
 from rope_patch._patching.ledger import Function

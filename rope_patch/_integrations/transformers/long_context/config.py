@@ -58,7 +58,7 @@ def frequencies(config: Any, scaling: Scaling, length: int | None = None) -> tup
     write_scaling(probe, scaling)
     if scaling.kind in ("yarn", "longrope"):
         # Some 4.x releases ignore the factor and take this ratio.
-        probe.max_position_embeddings = scaling.factor * scaling.trained_length
+        probe.max_position_embeddings = round(scaling.factor * scaling.trained_length)
     try:
         with torch.device("cpu"):
             inv_freq, attention_factor = ROPE_INIT_FUNCTIONS[scaling.kind](probe, None, seq_len=length)
