@@ -1,8 +1,13 @@
+"""TRL's trainers on vision data."""
+
 from collections.abc import Collection, Iterator
 
+from rope_patch._integrations.trl import grpo, logs, sft
 from rope_patch._patching import Patch
 from rope_patch._registry import Family
 
 
 def patches(families: Collection[Family]) -> Iterator[Patch]:
-    yield from ()
+    yield Patch("trl_vision", "trl.trainer.grpo_trainer", grpo.install)
+    yield Patch("trl_vision", "trl.trainer.sft_trainer", sft.install)
+    yield Patch("trainer_logs", "transformers.trainer", logs.install)

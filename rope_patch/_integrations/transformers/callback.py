@@ -1,0 +1,50 @@
+"""The plugin as a trainer callback."""
+
+from typing import Any
+
+from transformers import TrainerCallback
+
+from rope_patch import _notices
+from rope_patch._api import apply
+from rope_patch._patching.engine import engine
+from rope_patch._patching.report import Report
+
+
+class RopePatchCallback(TrainerCallback):
+    """Patches for a trainer's model and length, prints the report, and logs how many batches were repaired.
+
+    It needs no call to `apply`, and keeps the settings of one that was made. Each training log gains
+    ``rope_patch/<kind>``: this process's repairs of that kind since training began.
+    """
+
+    def __init__(self) -> None:
+        self._counts_at_start: dict[str, int] = {}
+
+    def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        # Already here, since `evaluate` may come before `train`.
+        _patch(args, model)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        # Again, since `train` lets others patch, such as Liger, and `add_callback` skips the event above.
+        report = _patch(args, model)
+        self._counts_at_start = _notices.repair_counts()
+        if state.is_world_process_zero:
+            print(report, flush=True)
+
+    def _repair_logs(self) -> dict[str, int]:
+        counts = _notices.repair_counts().items()
+        return {f"rope_patch/{kind}": count - self._counts_at_start.get(kind, 0) for kind, count in counts}
+
+
+def _patch(args: Any, model: Any) -> Report:
+    def length(name: str) -> int:
+        return getattr(args, name, None) or 0
+
+    # Where prompts have no limit this is only a lower bound, so it never replaces a greater length of the user's.
+    longest = max(
+        length("max_length"),
+        length("max_seq_length"),
+        length("max_prompt_length") + length("max_completion_length"),
+        engine.settings.max_seq_length or 0,
+    )
+    return apply(model, max_seq_length=longest or None)

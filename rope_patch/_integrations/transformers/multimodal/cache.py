@@ -1,0 +1,93 @@
+"""Lets each key-value cache carry the positions that come after it, so that no request depends on another.
+
+The record is one plain tensor on the cache, ``[2, batch, columns]``: after each column, how far the next text position
+and the next M-RoPE position are ahead of the next column. Plain text adds nothing, so decoding leaves it alone.
+"""
+
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rope_patch._errors import RopePatchError
+from rope_patch._patching import Ledger, require
+from rope_patch._patching.ledger import Function
+
+_RECORD = "_rope_patch_ahead"
+
+
+def cache_in(values: Mapping[str, Any] | tuple[Any, ...]) -> Any:
+    """The cache among a call's arguments or outputs."""
+    for value in values if isinstance(values, tuple) else (values.get("cache"), values.get("past_key_values")):
+        if hasattr(value, "get_seq_length"):
+            return value
+    return None
+
+
+def recall(cache: Any, past: Any, batch: int) -> Tensor | None:
+    """``[2, batch, 1]`` for the end of this cache; None if no patched model has filled it."""
+    record = getattr(cache, _RECORD, None)
+    if record is None or (isinstance(past, int) and past == 0):
+        return None
+    rows = record.shape[1]
+    if batch % rows:
+        raise RopePatchError(
+            f"The cache was filled with {rows} rows, but this call has {batch}. Choose its rows with "
+            "cache.batch_select_indices, or start from an empty cache."
+        )
+    # `generate` repeats each row for its beams.
+    return record[..., -1:] if batch == rows else record[..., -1:].repeat_interleave(batch // rows, 1)
+
+
+def remember(cache: Any, past: int, positions: Tensor, real: Tensor | None) -> None:
+    """Record the ``[4, batch, seq]`` positions of the columns that were just added after ``past`` others."""
+    batch, length = positions.shape[1:]
+    reached = torch.stack([positions[0], positions[1:].amax(0)])
+    earlier = recall(cache, past, batch)
+    if real is not None:
+        reached = torch.where(real, reached, past - 1 if earlier is None else earlier + (past - 1))
+    record = reached.cummax(2).values - torch.arange(past, past + length, device=positions.device)
+    if past:
+        old = record.new_zeros(2, batch, 1) if earlier is None else getattr(cache, _RECORD)
+        old = old.repeat_interleave(batch // old.shape[1], 1)[..., :past]
+        record = torch.cat([old, old[..., -1:].expand(-1, -1, past - old.shape[2]), record], 2)
+    setattr(cache, _RECORD, record)
+
+
+def _rows(cache: Any, record: Tensor, indices: Any) -> Tensor:
+    return record[:, torch.as_tensor(indices, device=record.device)]
+
+
+_EDITS: dict[str, Callable[..., Tensor]] = {
+    "reorder_cache": _rows,
+    "batch_select_indices": _rows,
+    "batch_repeat_interleave": lambda cache, record, repeats: record.repeat_interleave(repeats, 1),
+    "crop": lambda cache, record, *_: record[..., : int(cache.get_seq_length())],
+    "reset": lambda cache, record: record[..., :0],
+}
+
+
+def install(module: ModuleType, ledger: Ledger) -> None:
+    cache_class = require(module, "Cache")
+    require(cache_class, "reorder_cache")
+    follow_edits(cache_class, ledger)
+
+
+def follow_edits(cache_class: type, ledger: Ledger) -> None:
+    """Make the record follow whatever is done to the cache's rows and columns."""
+    for name, edit in _EDITS.items():
+        if name in vars(cache_class):
+            ledger.wrap(cache_class, name, lambda original, edit=edit: _following(original, edit))  # type: ignore[misc]
+
+
+def _following(original: Function, edit: Callable[..., Tensor]) -> Function:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        if (record := getattr(self, _RECORD, None)) is not None:
+            record = edit(self, record, *args, *kwargs.values())
+            setattr(self, _RECORD, record if record.numel() else None)
+        return result
+
+    return method

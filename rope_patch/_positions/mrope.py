@@ -1,0 +1,108 @@
+"""M-RoPE positions of a whole batch, with no loop.
+
+The host cuts the batch into segments of text, padding or one block, and works out where each begins. The device then
+needs one formula for every token and axis: ``base + index_in_segment // stride % period``.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rope_patch._errors import RopePatchError
+from rope_patch._positions.media import Array
+from rope_patch._positions.slots import Placed, Tokens
+
+# Rows of the segment table. Each slice holds the axes text, time, height and width.
+_BASE, _STRIDE, _PERIOD, _FIRST, _DELTA = slice(0, 4), slice(4, 8), slice(8, 12), 12, 13
+
+
+def mrope_positions(
+    tokens: Tokens, media: Sequence[Placed], device: torch.device, *, starts: Array | None = None, pad: int = 0
+) -> tuple[Tensor, Tensor]:
+    """Return ``[4, batch, seq]`` positions (text, time, height, width) and ``[batch, 1]`` deltas.
+
+    A row's delta is how far its next M-RoPE position is ahead of its next text position.
+
+    Args:
+        starts: ``[batch, seq]``, True where a packed sample begins and positions go back to zero.
+        pad: The position of padding.
+    """
+    batch, length = tokens.ids.shape
+    total = batch * length
+    if total == 0:
+        empty = torch.zeros(4, batch, length, dtype=torch.long, device=device)
+        return empty, empty.new_zeros(batch, 1)
+    table, intervals = _segments(tokens, media, starts, pad)
+    segments = torch.from_numpy(table).to(device, non_blocking=True)
+    index = torch.arange(total, device=device)
+    segment = torch.bucketize(index, segments[_FIRST, 1 : table.shape[1] - batch], right=True)
+    columns = segments[:_DELTA].index_select(1, segment)
+    positions = torch.div(index - columns[_FIRST], columns[_STRIDE], rounding_mode="trunc").fmod_(columns[_PERIOD])
+    if intervals is not None:
+        positions[1] = positions[1] * torch.from_numpy(intervals).to(device, non_blocking=True)[segment]
+    return positions.add_(columns[_BASE]).view(4, batch, length), segments[_DELTA, -batch:, None]
+
+
+def _segments(tokens: Tokens, media: Sequence[Placed], starts: Array | None, pad: int) -> tuple[Array, Array | None]:
+    """The table has a column for each segment, then one for each row's delta, so that one copy carries it all."""
+    batch, length = tokens.ids.shape
+    total = batch * length
+    restarts = np.zeros(total + 1, bool)
+    if starts is not None:
+        restarts[:-1] = starts.ravel()
+    restarts[::length] = True
+    cuts = restarts.copy()
+    real = None if tokens.real is None else tokens.real.ravel()
+    if real is not None:
+        cuts[1:-1] |= real[1:] != real[:-1]
+    for placed in media:
+        cuts[placed.first] = cuts[placed.first + placed.blocks.sizes] = True
+    edges = cuts.nonzero()[0]
+    first, count = edges[:-1], len(edges) - 1
+
+    whole = np.ones((_DELTA + 1, count + batch), np.int64)
+    table = whole[:, :count]
+    table[_FIRST], table[_PERIOD] = first, total
+    # How far each segment moves the text position and the M-RoPE position.
+    steps = np.empty((2, count), np.int64)
+    steps[:] = edges[1:] - first
+    intervals = None
+    for placed in media:
+        at = first.searchsorted(placed.first)
+        if starts is not None:
+            _check_unbroken(placed, steps[0, at], length)
+        frames, height, width = placed.blocks.shapes.T
+        if placed.blocks.intervals is not None:
+            intervals = np.ones(count, np.float32)
+            intervals[at] = placed.blocks.intervals
+            frames = ((frames - 1).astype(np.float32) * placed.blocks.intervals).astype(np.int64) + 1
+        stride, period = table[_STRIDE], table[_PERIOD]
+        stride[1][at], stride[2][at], period[2][at], period[3][at] = height * width, width, height, width
+        steps[1][at] = np.maximum(np.maximum(height, width), frames)
+    padding = None if real is None else (~real[first]).nonzero()[0]
+    if padding is not None and len(padding):
+        steps[:, padding] = 0
+
+    reached = steps.cumsum(1)
+    base = reached - steps
+    # Both counts only grow, so a running maximum carries each sample's origin to its end.
+    origin = np.maximum.accumulate(base * restarts[first], 1)
+    base -= origin
+    table[0], table[1:4] = base
+    if padding is not None and len(padding):
+        table[_BASE, padding], table[_PERIOD, padding] = pad, 1
+    text_end, mrope_end = (reached - origin)[:, first.searchsorted(np.arange(length, total + 1, length)) - 1]
+    whole[_DELTA, count:] = mrope_end - text_end
+    return whole, intervals
+
+
+def _check_unbroken(placed: Placed, lengths: Array, row_length: int) -> None:
+    if (broken := (lengths != placed.blocks.sizes).nonzero()[0]).size:
+        block = broken[0]
+        raise RopePatchError(
+            f"In row {placed.first[block] // row_length}, position_ids start a new sample after {lengths[block]} of "
+            f"the {placed.blocks.sizes[block]} tokens of {placed.blocks.modality.name} {placed.blocks.items[block]}. "
+            "2-D position_ids count every token of a sample: pack whole samples, or pass 4-row ids (text, t, h, w)."
+        )
