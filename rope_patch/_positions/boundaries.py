@@ -1,8 +1,15 @@
 """Where samples begin and end in a batch of position ids."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from rope_patch._errors import RopePatchError
 
 
 def sample_starts(position_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
@@ -25,3 +32,80 @@ def sample_starts(position_ids: Tensor, attention_mask: Tensor | None = None) ->
     previous = positions.gather(1, previous_column.clamp(min=0))
     lowest = torch.where(real, positions, positions.amax(1, keepdim=True)).amin(1, keepdim=True)
     return real & ((previous_column < 0) | (positions < previous) | (positions == lowest))
+
+
+def check_offsets(offsets: Sequence[int], batch: int, length: int) -> None:
+    """Refuse cumulative lengths that do not cut the flattened ``[batch, length]`` tokens into samples."""
+    if not offsets or offsets[0] != 0 or offsets[-1] != batch * length:
+        fault = f"runs from {offsets[0]} to {offsets[-1]}" if offsets else "is empty"
+    elif drop := next(((before, after) for before, after in pairwise(offsets) if after < before), None):
+        fault = f"falls from {drop[0]} to {drop[1]}"
+    elif missing := set(range(0, batch * length, length)).difference(offsets):
+        fault = f"has no boundary at {min(missing)}, where row {min(missing) // length} begins"
+    else:
+        return
+    raise RopePatchError(
+        f"cu_seq_lens_q {fault}, but the batch has {batch} x {length} = {batch * length} tokens. It must rise from 0 "
+        "to that total, counting padding, with a boundary at the start of each row. Truncating, padding or prepending "
+        "tokens (as prompt tuning does) after the collator causes this. Recompute it, or leave it out and restart "
+        "position_ids at each sample."
+    )
+
+
+def starts_from_offsets(offsets: Tensor, batch: int, length: int, attention_mask: Tensor | None = None) -> Tensor:
+    """`sample_starts` for cumulative lengths over the flattened batch. Empty samples are allowed."""
+    marks = torch.zeros(batch * length + 1, dtype=torch.bool, device=offsets.device).index_fill(0, offsets.long(), True)
+    marks = marks[:-1].view(batch, length)
+    if attention_mask is None:
+        return marks
+    # A mark may lie on padding. These positions rise within a sample and fall after each mark.
+    return sample_starts(torch.arange(length, device=marks.device) - length * marks.cumsum(1), attention_mask)
+
+
+@dataclass(frozen=True)
+class Segments:
+    """The samples of a batch laid end to end, as variable-length attention kernels take them."""
+
+    offsets: Tensor
+    # No sample is longer than this.
+    longest: int
+    # Where the real tokens lie in the flattened batch; None if there is no padding.
+    tokens: Tensor | None = None
+
+    @classmethod
+    def of(cls, starts: Tensor, real: Tensor | None, longest: int | None = None) -> "Segments":
+        starts, tokens = starts.flatten(), None
+        if real is not None:
+            tokens = real.flatten().nonzero()[:, 0]
+            starts = starts[tokens]
+        offsets = functional.pad(starts, (0, 1), value=True).nonzero()[:, 0].int()
+        return cls(offsets, int(offsets.diff().max()) if longest is None else longest, tokens)
+
+    def attend(self, kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Run ``kernel(q, k, v, offsets)`` on the real tokens of ``[batch, seq, heads, dim]``. Padding gets zeros."""
+        batch, length = query.shape[:2]
+        flat = [states.flatten(0, 1) for states in (query, key, value)]
+        offsets = self.offsets.to(query.device)
+        if self.tokens is None:
+            return kernel(*flat, offsets).unflatten(0, (batch, length))
+        tokens = self.tokens.to(query.device)
+        output = kernel(*(_Select.apply(states, tokens) for states in flat), offsets)
+        return _place(output, tokens, batch * length).unflatten(0, (batch, length))
+
+
+def _place(rows: Tensor, index: Tensor, count: int) -> Tensor:
+    return rows.new_zeros(count, *rows.shape[1:]).index_put_((index,), rows)
+
+
+class _Select(torch.autograd.Function):
+    """``rows[index]`` for an index without repeats, whose gradient needs neither a sort nor atomic adds."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.count = rows.shape[0]
+        return rows.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _place(grad, ctx.saved_tensors[0], ctx.count), None

@@ -1,0 +1,62 @@
+"""What the installers check about transformers' code before they rely on it."""
+
+import ast
+import functools
+import inspect
+import textwrap
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from rope_patch._patching import NotNeeded, Unsupported, require
+
+
+def origin(function: Callable[..., Any]) -> str:
+    """The module whose names a function's body looks up; unlike ``__module__``, a copy cannot inherit it."""
+    body = inspect.unwrap(function)
+    if isinstance(body, functools.partial):
+        return origin(body.func)
+    return str(getattr(body, "__globals__", {}).get("__name__"))
+
+
+class Forward:
+    """The source of a class's own forward."""
+
+    def __init__(self, module: ModuleType, class_name: str) -> None:
+        self.owner = require(module, class_name)
+        self.label = f"{class_name}.forward"
+        source = origin(self.owner.forward)
+        if source.startswith("unsloth"):
+            raise NotNeeded(f"Unsloth runs its own {self.label}")
+        if source != module.__name__:
+            raise Unsupported(f"{self.label} was replaced by {source}")
+        body = inspect.unwrap(self.owner.forward)
+        self.parameters = list(inspect.signature(body).parameters)[1:]
+        self.nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(body)))))
+        self.names = frozenset(map(_name, self.nodes))
+
+    def takes(self, *names: str) -> None:
+        if missing := [name for name in names if name not in self.parameters]:
+            raise Unsupported(f"{self.label} no longer takes {', '.join(missing)}")
+
+    def uses(self, name: str) -> None:
+        if name not in self.names:
+            raise Unsupported(f"{self.label} no longer uses {name}")
+
+    def passes_kwargs_to(self, callee: str) -> bool:
+        """Whether something whose name ends in ``callee`` is called, and always with ``**kwargs``."""
+        calls = [node for node in self.nodes if isinstance(node, ast.Call) and _name(node.func).endswith(callee)]
+        return bool(calls) and all(any(word.arg is None for word in call.keywords) for call in calls)
+
+    def must_pass_kwargs_to(self, callee: str) -> None:
+        if not self.passes_kwargs_to(callee):
+            raise Unsupported(f"{self.label} no longer passes its keyword arguments to {callee}")
+
+    def must_only_pass_on(self, name: str) -> None:
+        for node in self.nodes:
+            if isinstance(node, ast.Attribute | ast.Subscript) and getattr(node.value, "id", None) == name:
+                raise Unsupported(f"{self.label} now reads {name} itself")
+
+
+def _name(node: ast.AST) -> str:
+    return str(getattr(node, "id", None) or getattr(node, "attr", ""))
