@@ -1,6 +1,6 @@
 """Where samples begin and end in a batch of position ids."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -81,20 +81,25 @@ class Segments:
         offsets = functional.pad(starts, (0, 1), value=True).nonzero()[:, 0].int()
         return cls(offsets, int(offsets.diff().max()) if longest is None else longest, tokens)
 
-    def attend(self, kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Run ``kernel(q, k, v, offsets)`` on the real tokens of ``[batch, seq, heads, dim]``. Padding gets zeros."""
-        batch, length = query.shape[:2]
-        flat = [states.flatten(0, 1) for states in (query, key, value)]
-        offsets = self.offsets.to(query.device)
+    def select(self, states: Tensor) -> Tensor:
+        """These tokens of ``[batch, seq, ...]``, as ``[tokens, ...]``."""
+        rows = states.flatten(0, 1)
+        return rows if self.tokens is None else _Select.apply(rows, self.tokens.to(rows.device))
+
+    def place(self, rows: Tensor, count: int, beneath: Tensor | None = None) -> Tensor:
+        """Spread ``rows`` over ``count`` tokens. The rest get zeros, or keep their values in ``beneath``."""
         if self.tokens is None:
-            return kernel(*flat, offsets).unflatten(0, (batch, length))
-        tokens = self.tokens.to(query.device)
-        output = kernel(*(_Select.apply(states, tokens) for states in flat), offsets)
-        return _place(output, tokens, batch * length).unflatten(0, (batch, length))
+            return rows
+        whole = rows.new_zeros(count, *rows.shape[1:]) if beneath is None else beneath
+        # Unlike index_copy_, this does not keep `rows` alive for the backward pass.
+        return whole.index_put_((self.tokens.to(rows.device),), rows)
 
 
-def _place(rows: Tensor, index: Tensor, count: int) -> Tensor:
-    return rows.new_zeros(count, *rows.shape[1:]).index_put_((index,), rows)
+def row_ends(real: Tensor) -> Segments:
+    """Each row's last real token and the padding after it: the queries that see all of an unpacked row."""
+    real_to_come = real.flip(1).cumsum(1).flip(1)
+    last = real & (real_to_come == 1)
+    return Segments.of(last, last.cumsum(1) > 0)
 
 
 class _Select(torch.autograd.Function):
@@ -108,4 +113,4 @@ class _Select(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _place(grad, ctx.saved_tensors[0], ctx.count), None
+        return grad.new_zeros(ctx.count, *grad.shape[1:]).index_copy_(0, ctx.saved_tensors[0], grad), None

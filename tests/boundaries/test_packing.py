@@ -1,5 +1,7 @@
 """Each packed sample scores as it does alone on stock, in logits and gradients."""
 
+import functools
+
 import pytest
 import torch
 from hypothesis import example, given, settings
@@ -19,18 +21,23 @@ from tests.boundaries.samples import (
 )
 from tests.support.stack import DEVICE, families
 
-pytestmark = pytest.mark.stacks
-
 ROUTES = ["sdpa", "eager", "flash", "varlen"]
 MAIN = families("llama", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
 
 
+@functools.cache
+def scores_alone(family, *lengths):
+    """Call it before `apply`."""
+    return alone(model_for(family), random_samples(*lengths))
+
+
+@pytest.mark.stacks
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("family", families())
 def test_every_way_of_packing(family, route, monkeypatch):
     model = model_for(family, route, monkeypatch)
     samples = random_samples(5, 1, 2, 1, 7)
-    expected = alone(model_for(family), samples)
+    expected = scores_alone(family, 5, 1, 2, 1, 7)
     rope_patch.apply(strict=True)
 
     row, rows = pack(samples), pack(samples[:3], samples[3:])
@@ -67,6 +74,7 @@ def test_random_lengths(family, route, monkeypatch):
     [("mistral", {}), ("qwen3", {"use_sliding_window": True, "max_window_layers": 1})],
     ids=["all-layers", "one-layer"],
 )
+@pytest.mark.stacks
 def test_sliding_windows(family, config, route, monkeypatch):
     model = model_for(family, route, monkeypatch, sliding_window=3, **config)
     samples = random_samples(7, 2, 6)
@@ -78,6 +86,7 @@ def test_sliding_windows(family, config, route, monkeypatch):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("route", ["varlen", "flash"])
 @pytest.mark.parametrize("family", families("qwen3", "qwen3_5"))
+@pytest.mark.stacks
 def test_checkpointed_layers_keep_their_own_batch(family, route, reentrant, monkeypatch):
     model = model_for(family, route, monkeypatch).train()
     first, second = random_samples(3, 6), random_samples(7, 2)
@@ -90,6 +99,7 @@ def test_checkpointed_layers_keep_their_own_batch(family, route, reentrant, monk
 
 @pytest.mark.parametrize("route", ["sdpa", "flash"])
 @pytest.mark.parametrize("family", MAIN)
+@pytest.mark.stacks
 def test_an_offset_or_a_gap_is_no_boundary(family, route, monkeypatch):
     ids = random_samples(6)[0][None]
     batch = {"input_ids": ids, "position_ids": torch.tensor([[3, 4, 9, 10, 10, 20]], device=DEVICE)}
@@ -100,6 +110,7 @@ def test_an_offset_or_a_gap_is_no_boundary(family, route, monkeypatch):
 
 @pytest.mark.parametrize("route", ["sdpa", "flash"])
 @pytest.mark.parametrize("family", families("qwen2_5_vl", "qwen3_vl", "qwen3_5"))
+@pytest.mark.stacks
 def test_multimodal_rows_are_no_boundary(family, route, monkeypatch):
     ids = random_samples(7)[0][None]
     rows = torch.tensor([[0, 1, 1, 1, 1, 3, 4], [0, 1, 1, 2, 2, 3, 4], [0, 1, 2, 1, 2, 3, 4]], device=DEVICE)
@@ -127,6 +138,7 @@ def test_a_users_own_mask_is_left_alone():
 
 
 @pytest.mark.parametrize("family", families("qwen3_5"))
+@pytest.mark.stacks
 def test_linear_attention_restarts_under_a_users_own_mask(family):
     model, samples = model_for(family), random_samples(3, 4)
     expected = alone(model_for(family), samples)
@@ -161,6 +173,7 @@ def test_key_offsets_must_match():
         model(**pack(samples), **offsets)
 
 
+@pytest.mark.stacks
 def test_a_repair_is_counted_only_where_stock_is_wrong():
     model, samples = (
         model_for("qwen3", sliding_window=3, use_sliding_window=True, max_window_layers=1),

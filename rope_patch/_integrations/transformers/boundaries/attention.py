@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rope_patch._integrations.transformers.boundaries import masks
+from rope_patch._integrations.transformers.boundaries import masks, varlen
 from rope_patch._integrations.transformers.boundaries.batch import KEYWORD, Boundaries
 from rope_patch._patching.ledger import Function
 
@@ -28,9 +28,9 @@ def routed(interface: Any) -> Any:
 
 def _sdpa(original: Function, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
     mask = args[0] if args else kwargs.get("attention_mask")
-    if not isinstance(mask, masks.VarlenMask):
+    if not isinstance(mask, varlen.Layout):
         return original(module, query, key, value, *args, **kwargs)
-    return mask.kernel.attend(mask.segments, query, key, value, kwargs.get("scaling"), mask.window), None
+    return mask.kernel.attend(mask, query, key, value, kwargs.get("scaling")), None
 
 
 def _flash(
@@ -64,12 +64,13 @@ def _flash(
     if segments is None:
         return original(module, query, key, value, mask, *args[1:], **kwargs)
 
-    def kernel(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Any:
-        lengths = {"max_length_q": segments.longest, "max_length_k": segments.longest}
-        told = {**kwargs, **lengths, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
-        return original(module, *[each.transpose(0, 1)[None] for each in (q, k, v)], None, *args[1:], **told)[0][0]
-
+    for side in "qk":
+        kwargs.update(
+            {f"cu_seq_lens_{side}": segments.offsets.to(query.device), f"max_length_{side}": segments.longest}
+        )
     # The keys of a static cache are followed by its empty slots.
     if key.shape[2] != length:
         key, value = key[:, :, :length], value[:, :, :length]
-    return segments.attend(kernel, query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)), None
+    one_row = [segments.select(states.transpose(1, 2)).transpose(0, 1)[None] for states in (query, key, value)]
+    output = original(module, *one_row, None, *args[1:], **kwargs)[0]
+    return segments.place(output.squeeze(0), batch * length).unflatten(0, (batch, length)), None

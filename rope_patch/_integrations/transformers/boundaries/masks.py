@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from rope_patch._integrations.transformers.boundaries.batch import Boundaries, cache_of
-from rope_patch._integrations.transformers.boundaries.varlen import Varlen
+from rope_patch._integrations.transformers.boundaries.varlen import Layout, Varlen
 from rope_patch._patching.ledger import Function
+from rope_patch._positions.boundaries import row_ends
 
 
 class MaskRequest:
@@ -24,16 +25,6 @@ class MaskRequest:
         self.varlen = varlen
 
 
-class VarlenMask:
-    """What sdpa layers get in place of a dense mask, once they are known to take the varlen kernel."""
-
-    def __init__(self, kernel: Varlen, boundaries: Boundaries, sliding_window: int | None) -> None:
-        self.kernel = kernel
-        self.segments = boundaries.lay_end_to_end()
-        # How many tokens back and ahead each one sees; -1 is all of them.
-        self.window = (-1 if sliding_window is None else sliding_window - 1, 0)
-
-
 def causal(build: Function, sliding: bool) -> Function:
     def build_mask(*args: Any, **kwargs: Any) -> Any:
         request = kwargs.get("attention_mask")
@@ -44,7 +35,9 @@ def causal(build: Function, sliding: bool) -> Function:
         if not flash and not boundaries.traced:
             _compare_with_stock(request, kwargs)
         if request.varlen is not None:
-            return VarlenMask(request.varlen, boundaries, config.sliding_window if sliding else None)
+            layout = _layout(request.varlen, boundaries, config.sliding_window if sliding else None)
+            if layout is not None:
+                return layout
         kwargs.update(attention_mask=request.mask, position_ids=None)
         if boundaries.packed and not flash:
             kwargs["and_mask_function"] = _same_sample(boundaries)
@@ -64,6 +57,19 @@ def padding_only(build: Function) -> Function:
 
 def _plain(argument: Any) -> Any:
     return argument.mask if isinstance(argument, MaskRequest) else argument
+
+
+def _layout(kernel: Varlen, boundaries: Boundaries, window: int | None) -> Layout | None:
+    """None where only the dense mask gives stock's values at the padding."""
+    real, ends = boundaries.real, None
+    window = window if window is not None and window < boundaries.starts.shape[1] else None
+    if real is not None and not boundaries.packed:
+        stops = real[:, :-1] & ~real[:, 1:]
+        holes, right_padded = torch.stack([(stops.sum(1) + real[:, -1] > 1).any(), stops.any()]).tolist()
+        if holes or (right_padded and window is not None):
+            return None
+        ends = row_ends(real) if right_padded else None
+    return Layout(kernel, boundaries.lay_end_to_end(), (-1 if window is None else window - 1, 0), ends)
 
 
 def _same_sample(boundaries: Boundaries) -> Callable[..., Tensor]:

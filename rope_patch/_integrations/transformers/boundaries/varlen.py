@@ -14,6 +14,7 @@ from rope_patch._positions.boundaries import Segments
 _MODULE = "torch.nn.attention.varlen"
 # The kernel gives each segment one index along a 16-bit axis of its launch grid.
 _MOST_SEGMENTS = 65535
+BOTH_WAYS = (-1, -1)
 
 
 class Varlen:
@@ -25,31 +26,42 @@ class Varlen:
         # Releases without this argument always accept grouped heads.
         self._asks_for_grouping = "enable_gqa" in parameters
 
-    def attend(
-        self,
-        segments: Segments,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float | None,
-        window: tuple[int, int],
-    ) -> Tensor:
+    def attend(self, layout: "Layout", query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """Takes ``[batch, heads, seq, dim]`` and returns ``[batch, seq, heads, dim]``, like transformers' functions."""
-        dtype = compute_dtype(query.device, query.dtype)
-        options = {"enable_gqa": query.shape[1] != key.shape[1]} if self._asks_for_grouping else {}
-        # Told that every segment is one token, the kernel switches to a layout meant for decoding.
-        longest = torch.sym_max(segments.longest, 2)
-
-        def kernel(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
+        batch, heads, length, head = query.shape
+        dtype, width, samples = compute_dtype(query.device, query.dtype), value.shape[-1], layout.samples
+        query, key, value = (states.to(dtype).transpose(1, 2) for states in (query, key, value))
+        key, value = samples.select(key), samples.select(value)
+        if width < head:
             # Latent attention has narrower values than keys. Zero channels in give zero channels out.
-            width, spare = v.shape[-1], q.shape[-1] - v.shape[-1]
-            v = torch.nn.functional.pad(v, (0, spare)) if spare else v
-            output: Tensor = self._module.varlen_attn(
-                q, k, v, offsets, offsets, longest, longest, scale=scale, window_size=window, **options
-            )
-            return output[..., :width] if spare else output
+            value = torch.nn.functional.pad(value, (0, head - width))
+        options = {"enable_gqa": heads != key.shape[1]} if self._asks_for_grouping else {}
 
-        return segments.attend(kernel, *(states.to(dtype).transpose(1, 2) for states in (query, key, value)))
+        def call(queries: Segments, window: tuple[int, int]) -> Tensor:
+            offsets = [each.offsets.to(query.device) for each in (queries, samples)]
+            # Told that every segment is one token, the kernel switches to a layout meant for decoding.
+            longest = [torch.sym_max(each.longest, 2) for each in (queries, samples)]
+            output: Tensor = self._module.varlen_attn(
+                queries.select(query), key, value, *offsets, *longest, scale=scale, window_size=window, **options
+            )
+            return output[..., :width] if width < head else output
+
+        ends = None if layout.ends is None else layout.ends.place(call(layout.ends, BOTH_WAYS), batch * length)
+        return samples.place(call(samples, layout.window), batch * length, ends).unflatten(0, (batch, length))
+
+
+class Layout:
+    """What an sdpa layer gets in place of a dense mask, once it is known to take the varlen kernel."""
+
+    def __init__(
+        self, kernel: Varlen, samples: Segments, window: tuple[int, int], ends: Segments | None = None
+    ) -> None:
+        self.kernel = kernel
+        self.samples = samples
+        # How many tokens back and ahead each one sees; -1 is all of them.
+        self.window = window
+        # Under sdpa, right padding attends to its row, and a loss may count it. These get a call of their own.
+        self.ends = ends
 
 
 def compute_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:

@@ -15,8 +15,6 @@ from rope_patch._patching.ledger import Function
 from rope_patch._positions.boundaries import Segments
 from rope_patch._registry import Family
 
-_BOTH_WAYS = (-1, -1)
-
 # Every layer of a pass is handed the same one or two tensors, so each is read from the device once.
 _longest: Any = WeakIdKeyDictionary()
 
@@ -30,7 +28,7 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     kernel = varlen.Varlen()
 
     def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
-        return kernel.attend(layer.segments, query, key, value, options.get("scaling"), _BOTH_WAYS), None
+        return kernel.attend(layer.layout, query, key, value, options.get("scaling")), None
 
     # Upstream's forward runs as it is, told that there is one segment and that this function attends to it.
     implementation = f"rope_patch_tower_{id(module)}"
@@ -45,7 +43,9 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
                 obstacle = _obstacle(layer, hidden_states, cu_seqlens, kwargs)
                 if obstacle is None:
                     config = View(layer.config, _attn_implementation=implementation)
-                    layer = View(layer, config=config, segments=_segments(cu_seqlens))
+                    layer = View(
+                        layer, config=config, layout=varlen.Layout(kernel, _segments(cu_seqlens), varlen.BOTH_WAYS)
+                    )
                     cu_seqlens = torch.tensor([0, hidden_states.shape[0]], device="cpu")
                 elif not torch.compiler.is_compiling():
                     ledger.note(f"sdpa is kept {obstacle}")

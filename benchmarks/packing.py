@@ -1,0 +1,73 @@
+"""LoRA steps on packed, padded and plain text, at Qwen3-0.6B's shape under sdpa."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import peft
+import torch
+import transformers
+
+from benchmarks.harness import Contender, Results, patched, wall_times
+
+BOUNDARY_PATCHES = ["packing", "varlen_packing", "varlen_padding"]
+
+
+def with_lora(model: Any, **options: Any) -> Any:
+    config = peft.LoraConfig(r=16, **{"target_modules": "all-linear", **options})
+    return peft.get_peft_model(model, config, autocast_adapter_dtype=False).train()
+
+
+def build() -> Any:
+    config = transformers.Qwen3Config(
+        hidden_size=1024, intermediate_size=3072, num_hidden_layers=28, num_attention_heads=16, num_key_value_heads=8,
+        head_dim=128, vocab_size=151936, use_cache=False,
+    )  # fmt: skip
+    with torch.device("cuda"):
+        return with_lora(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
+
+
+def step(model: Any, rows: int, length: int, **inputs: torch.Tensor) -> Callable[[], None]:
+    """Logits are kept for one token, so that the vocabulary does not hide the layers."""
+    ids = torch.randint(1000, (rows, length), device="cuda")
+    return lambda: model(input_ids=ids, logits_to_keep=1, **inputs).logits.float().mean().backward()
+
+
+def packed(model: Any, samples: int) -> Callable[[], None]:
+    return step(model, 1, samples * 1024, position_ids=torch.arange(1024, device="cuda").repeat(samples)[None])
+
+
+def padded(model: Any, rows: int, length: int, most_padding: float) -> Callable[[], None]:
+    """Prompts padded on the left and completions on the right, as in GRPO."""
+    columns = torch.arange(length, device="cuda")
+    padding = torch.linspace(0, most_padding * length, rows, device="cuda")[:, None]
+    mask = (columns >= padding / 4) & (columns < length - padding * 3 / 4)
+    return step(model, rows, length, attention_mask=mask.long())
+
+
+def main() -> None:
+    results, model = Results("packing"), build()
+
+    def beside(run: Callable[[], None]) -> dict[str, Contender]:
+        without = partial(patched, skip=BOUNDARY_PATCHES)
+        return {
+            "rope_patch without its boundary patches": Contender(run, without),
+            "rope_patch": Contender(run, patched),
+        }
+
+    run = packed(model, 16)
+    results.add("packed, 16 x 1,024", wall_times({"stock": Contender(run), "rope_patch": Contender(run, patched)}, 3))
+    for samples in (8, 32):
+        results.add(
+            f"packed, {samples} x 1,024", wall_times({"rope_patch": Contender(packed(model, samples), patched)}, 2)
+        )
+    for rows, length, most in ((8, 2048, 0.5), (8, 2048, 0.02), (16, 1024, 0.5), (32, 512, 0.5), (8, 256, 0.5)):
+        work = f"padded, {rows} x {length:,}, {most / 2:.0%} padding"
+        results.add(work, wall_times(beside(padded(model, rows, length, most)), 3))
+    ones = torch.ones(4, 2048, dtype=torch.long, device="cuda")
+    plain = step(model, 4, 2048, attention_mask=ones, position_ids=ones.cumsum(1) - 1)
+    results.add("neither, 4 x 2,048, with a mask and position ids", wall_times(beside(plain), 5))
+
+
+if __name__ == "__main__":
+    main()

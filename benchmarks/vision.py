@@ -1,0 +1,116 @@
+"""Qwen2.5-VL's tower, and whole LoRA steps of two vision models, on 8 images of mixed sizes under sdpa."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from liger_kernel import transformers as liger
+
+from benchmarks.harness import Contender, Results, patched, wall_times
+from benchmarks.packing import with_lora
+
+GRIDS = [[1, 36, 36], [1, 48, 64], [1, 40, 28], [1, 64, 64]] * 2
+TEXT_TOKENS = 128
+
+
+def qwen2_5_vl() -> Any:
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
+    text = {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36, "num_key_value_heads": 2}
+    return transformers.Qwen2_5_VLConfig(
+        text_config={**text, "num_attention_heads": 16, "vocab_size": 151936, "rope_parameters": rope},
+        vision_config={"hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 2048},
+    )
+
+
+def qwen3_vl() -> Any:
+    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+    text = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_key_value_heads": 8}
+    vision = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2048}
+    return transformers.Qwen3VLConfig(
+        text_config={**text, "num_attention_heads": 16, "rope_parameters": rope},
+        vision_config={**vision, "deepstack_visual_indexes": [5, 11, 17]},
+    )
+
+
+def build(config: Any) -> Any:
+    with torch.device("cuda"):
+        return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+
+
+def batch(config: Any) -> dict[str, torch.Tensor]:
+    """One image and a short text to a row, padded on the right."""
+    grids = torch.tensor(GRIDS)
+    rows = [
+        torch.tensor([config.vision_start_token_id, *[config.image_token_id] * tokens, *range(1, TEXT_TOKENS)])
+        for tokens in (grids.prod(1) // 4).tolist()
+    ]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    image = ids == config.image_token_id
+    pixels = torch.randn(int(grids.prod(1).sum()), 6 * config.vision_config.patch_size**2, dtype=torch.bfloat16)
+    inputs = {
+        "input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids.masked_fill(image | (ids == 0), -100),
+        "mm_token_type_ids": image.int(), "pixel_values": pixels, "image_grid_thw": grids,
+    }  # fmt: skip
+    return {name: tensor.cuda() for name, tensor in inputs.items()}
+
+
+@contextlib.contextmanager
+def liger_rope_and_norm(model: Any) -> Iterator[None]:
+    """Liger has no undo, so what it may change is put back by hand."""
+    family = model.config.model_type
+    owners = [sys.modules[type(model).__module__], *model.modules()]
+    before = [dict(vars(owner)) for owner in owners]
+    options = {"rope": True, "rms_norm": True, "swiglu": False, "fused_linear_cross_entropy": False}
+    getattr(liger, f"apply_liger_kernel_to_{family}")(model=model, **options)
+    try:
+        yield
+    finally:
+        for owner, attributes in zip(owners, before, strict=True):
+            for name in vars(owner).keys() - attributes.keys():
+                del vars(owner)[name]
+            vars(owner).update(attributes)
+
+
+def time_tower(results: Results, tower: Any, inputs: dict[str, torch.Tensor]) -> None:
+    def features() -> Any:
+        return tower(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output
+
+    passes = {
+        "forward": torch.no_grad()(features),
+        "forward and backward": lambda: features().float().mean().backward(),
+    }
+    for name, run in passes.items():
+        figures = wall_times({"stock": Contender(run), "rope_patch": Contender(run, patched)}, 3)
+        results.add(f"Qwen2.5-VL tower, {len(inputs['pixel_values']):,} patches, {name}", figures)
+    tower.zero_grad()
+
+
+def time_step(results: Results, name: str, model: Any, inputs: dict[str, torch.Tensor]) -> None:
+    tuned = with_lora(model, exclude_modules=r".*visual.*")
+
+    def run() -> None:
+        tuned(**inputs, use_cache=False).loss.backward()
+
+    contenders = {
+        "stock": Contender(run),
+        "Liger (RoPE and norm)": Contender(run, partial(liger_rope_and_norm, model)),
+        "rope_patch": Contender(run, patched),
+    }
+    results.add(f"{name} shape, LoRA step on the text model, 8 images", wall_times(contenders, 3))
+
+
+def main() -> None:
+    results = Results("vision")
+    for name, config in (("Qwen2.5-VL-3B", qwen2_5_vl()), ("Qwen3-VL-2B", qwen3_vl())):
+        model, inputs = build(config), batch(config)
+        if config.model_type == "qwen2_5_vl":
+            time_tower(results, model.model.visual, inputs)
+        time_step(results, name, model, inputs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""Packing inside one compiled graph."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+import rope_patch
+from tests.boundaries.samples import alone, assert_same, model_for, offsets_of, pack, random_samples, together
+from tests.support.stack import families
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.stacks
+def test_one_graph_serves_every_length_and_packing():
+    model, counter = model_for("llama", num_hidden_layers=1), CompileCounter()
+    batches = [random_samples(*lengths) for lengths in ((3, 1, 5), (4, 7), (13,))]
+    expected = [alone(model, samples) for samples in batches]
+    rope_patch.apply(strict=True)
+    model.compile(backend=counter, fullgraph=True, dynamic=True)
+    for samples, scores in zip(batches, expected, strict=True):
+        assert_same(together(model, pack(samples)), scores)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("family", families("qwen3_5"))
+def test_linear_attention_restarts_in_a_graph(family):
+    model, samples = model_for(family, text_only=True), random_samples(3, 1, 5)
+    expected = alone(model, samples)
+    rope_patch.apply(strict=True)
+    model.compile(backend="eager", fullgraph=True)
+    assert_same(together(model, pack(samples), **offsets_of(samples), use_cache=False), expected)
+
+
+def test_layers_compiled_one_by_one_take_the_varlen_kernel(monkeypatch):
+    model, samples = model_for("llama", "varlen", monkeypatch, num_hidden_layers=1), random_samples(3, 1, 5)
+    expected = alone(model, samples)
+    rope_patch.apply(strict=True)
+    model.model.layers[0].compile(backend="eager")
+    assert_same(together(model, pack(samples), use_cache=False), expected)
+    assert model.varlen_calls == [[0, 3, 4, 9]]
