@@ -32,6 +32,13 @@ class Family:
     def class_name(self, pattern: str) -> str:
         return pattern.format(self.prefix)
 
+    def class_names(self) -> list[str]:
+        """The classes whose `forward` a patch may wrap."""
+        patterns = [self.attention, self.rotary, self.text_model, self.linear_attention]
+        if self.multimodal_model:
+            patterns += [self.multimodal_model, self.generation_model, self.vision_tower, self.vision_attention]
+        return [self.class_name(pattern) for pattern in patterns if pattern]
+
     def sibling(self, name: str, prefix: str, module: str | None = None) -> "Family":
         return replace(self, name=name, prefix=prefix, module=module or _modeling(name))
 

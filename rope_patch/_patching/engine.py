@@ -14,7 +14,7 @@ from rope_patch import _notices
 from rope_patch._errors import RopePatchError
 from rope_patch._patching.ledger import Ledger
 from rope_patch._patching.patch import NotNeeded, Patch, Unsupported
-from rope_patch._patching.report import Entry, State
+from rope_patch._patching.report import NOT_INSTALLED, Entry, State
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class Engine:
         if outcome is None:
             if _exists(patch.module):
                 return "waiting", f"for the import of {patch.module}"
-            return "not needed", f"{patch.module} is not installed"
+            return "not needed", NOT_INSTALLED
         if displaced := outcome.ledger.displaced():
             return "replaced", ", ".join(site.describe_owner() for site in displaced)
         return outcome.state, outcome.reason or "; ".join(outcome.ledger.notes)
@@ -147,6 +147,9 @@ def _neutral_context() -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(torch.device("cpu"))
         stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(torch.inference_mode(False))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
         # What they call may have been put under torch.compile, as Unsloth does.
         if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -163,7 +166,7 @@ def _exists(module: str) -> bool:
     for part in rest:
         if spec is None or spec.submodule_search_locations is None:
             return False
-        spec = importlib.machinery.PathFinder.find_spec(part, list(spec.submodule_search_locations))
+        spec = importlib.machinery.PathFinder.find_spec(part, list(map(str, spec.submodule_search_locations)))
     return spec is not None
 
 

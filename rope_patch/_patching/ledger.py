@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 Function = Callable[..., Any]
 
 _ABSENT: Any = object()
@@ -55,11 +57,16 @@ class Ledger:
         def gate(*args: Any, **kwargs: Any) -> Any:
             return replacement(*args, **kwargs) if site.live else original(*args, **kwargs)
 
-        # Hub kernels turn functions into nn.Module objects, whose __dict__ is not ours to copy.
-        functools.update_wrapper(gate, original, updated=("__dict__",) if inspect.isfunction(original) else ())
-        vars(gate)["_rope_patch_site"] = site
+        ours: Any
+        if isinstance(original, torch.nn.Module):
+            # Hub kernels turn a function into a module, and unpickle a model by way of that module's class.
+            ours = type(original)()
+            vars(ours).update(forward=gate, __wrapped__=original)
+        else:
+            ours = functools.update_wrapper(gate, original)
+        vars(ours)["_rope_patch_site"] = site
         is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
-        return self._set(site, staticmethod(gate) if is_static else gate)
+        return self._set(site, staticmethod(ours) if is_static else ours)
 
     def replace(self, owner: Any, name: str, value: Any) -> Site:
         """Set an attribute, new or not, until undo."""

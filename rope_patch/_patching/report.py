@@ -2,10 +2,12 @@
 
 import textwrap
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-State = Literal["active", "waiting", "not needed", "skipped", "replaced"]
+State = Literal["active", "replaced", "skipped", "not needed", "waiting"]
+NOT_INSTALLED = "not installed"
 
 
 @dataclass(frozen=True)
@@ -29,26 +31,34 @@ class Report:
     def __repr__(self) -> str:
         if not self.applied:
             return "rope_patch: not applied"
-        groups: dict[tuple[State, str, str], list[str]] = defaultdict(list)
-        for entry in self.entries:
-            groups[entry.state, entry.name, entry.detail].append(entry.target)
         lines = [f"rope_patch, back end: {self.backend}"]
-        for shown in ("active", "replaced", "skipped"):
-            for (state, name, detail), targets in groups.items():
-                if state == shown:
-                    lines.append(_row(state, f"{name}: {', '.join(targets)}" + (f" ({detail})" if detail else "")))
-        # Most patches are for libraries and families that this script never imports: keep them to a line.
-        for shown, label in (("not needed", ""), ("waiting", "for an import: ")):
-            if names := dict.fromkeys(entry.name for entry in self.entries if entry.state == shown):
-                lines.append(_row(shown, label + ", ".join(self._qualified(name, shown) for name in names)))
+        for state in get_args(State):
+            entries = [entry for entry in self.entries if entry.state == state]
+            # Most patches are for families and libraries that a script never imports: name only those.
+            absent = [entry for entry in entries if state == "waiting" or entry.detail == NOT_INSTALLED]
+            lines += [_row(state, text) for text in _grouped([entry for entry in entries if entry not in absent])]
+            if absent:
+                why = "for the import of" if state == "waiting" else NOT_INSTALLED
+                lines.append(_row(state, f"{why}: {_join(entry.target.partition('.')[0] for entry in absent)}"))
         if self.repairs:
             lines.append(_row("repaired", ", ".join(f"{kind} x{count}" for kind, count in self.repairs.items())))
         return "\n".join(lines)
 
-    def _qualified(self, name: str, state: str) -> str:
-        states = [entry.state for entry in self.entries if entry.name == name]
-        count = sum(each == state for each in states)
-        return name if count == len(states) else f"{name} ({count} of {len(states)} targets)"
+
+def _grouped(entries: list[Entry]) -> Iterator[str]:
+    """One text for each set of patches that have the same targets and the same detail."""
+    targets: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for entry in entries:
+        targets[entry.name, entry.detail].append(entry.target)
+    names: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for (name, detail), each in targets.items():
+        names[_join(each), detail].append(name)
+    for (where, detail), each in names.items():
+        yield f"{where}: {_join(each)}" + (f" ({detail})" if detail else "")
+
+
+def _join(words: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(words))
 
 
 def _row(label: str, text: str) -> str:

@@ -35,7 +35,7 @@ def padded_batch(family, side="left", images=True):
 
 def logits_and_gradients(model, batch, run=None):
     model.zero_grad(set_to_none=True)
-    logits = (run or model)(**batch, use_cache=False).logits[:, -batch["input_ids"].shape[1] :]
+    logits = (model if run is None else run)(**batch, use_cache=False).logits[:, -batch["input_ids"].shape[1] :]
     real = logits[batch["attention_mask"].bool()].float()
     real.log_softmax(-1)[:, 7].mean().backward()
     gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}

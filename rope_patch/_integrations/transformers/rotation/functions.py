@@ -11,6 +11,7 @@ import torch
 
 from rope_patch._integrations.transformers.rotation import probes
 from rope_patch._integrations.transformers.rotation.dtypes import in_stock_dtype
+from rope_patch._integrations.transformers.rotation.pickling import keep_picklable
 from rope_patch._patching import Ledger
 from rope_patch._patching.ledger import Function
 from rope_patch._registry import Family
@@ -29,6 +30,7 @@ def install_text(family: Family, module: ModuleType, ledger: Ledger) -> None:
         return
     probes.text(module, TEXT, family.partial_rotary)
     ledger.wrap(module, TEXT, partial(text_rope, partial_rotary=family.partial_rotary))
+    keep_picklable(family, module, ledger)
     if family.latent_attention:
         probes.latent(module, _LATENT)
         ledger.wrap(module, _LATENT, _latent_rope)

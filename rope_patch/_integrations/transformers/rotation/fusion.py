@@ -16,6 +16,7 @@ from rope_patch._integrations.transformers.rotation import probes
 from rope_patch._integrations.transformers.rotation.dtypes import in_stock_dtype
 from rope_patch._integrations.transformers.rotation.functions import TEXT
 from rope_patch._integrations.transformers.rotation.norms import KnownNorms
+from rope_patch._integrations.transformers.rotation.pickling import keep_picklable
 from rope_patch._patching import Ledger, NotNeeded, Unsupported, require
 from rope_patch._patching.ledger import Function
 from rope_patch._registry import Family
@@ -44,6 +45,7 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     fusion = _Fusion(family, module, ledger)
     _check_call_order(require(module, family.class_name(family.text_model)).config_class, attention)
     ledger.wrap(attention, "forward", fusion.wrap_forward)
+    keep_picklable(family, module, ledger)
 
 
 class _Fusion:
@@ -103,6 +105,7 @@ def _accept_deferred(original: Function) -> Function:
 
 def _check_call_order(config_class: Any, attention: Any) -> None:
     """The norms' results must go straight into one rotation, and nothing else may use cos."""
+    config_class = config_class.sub_configs.get("text_config", config_class)
     config = config_class(hidden_size=8, num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=1)
     config.head_dim, config._attn_implementation = 4, "eager"
     layer = attention(config, 0).float()

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+# The longest first, since they run two at a time.
+STACKS := unsloth-2026.4 unsloth-2026.10 tf-5.17 tf-5.5 tf-4.57 unsloth-2025.8 tf-5.3 peers
+
+.PHONY: demo test lint test-stacks benchmark
+.PRECIOUS: .stacks/%/ready
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+	$(BIN)/python examples/demo_vision_grpo.py
+
+test: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-stacks: $(READY)
+	$(MAKE) --jobs 2 --keep-going --output-sync $(STACKS:%=test-on-%)
+
+test-on-%: SELECTION = -m stacks
+test-on-tf-5.3: SELECTION = -m stacks tests/test_catalogue.py tests/boundaries
+test-on-peers: SELECTION = tests/test_catalogue.py tests/peers
+test-on-unsloth-%: SELECTION = tests/unsloth
+test-on-%: .stacks/%/ready
+	PYTHONPATH=$(abspath .stacks/$*) ROPE_PATCH_TEST_STACK=$* $(BIN)/pytest -q -p no:cacheprovider $(SELECTION)
+
+$(READY): pyproject.toml tests/requirements.txt tests/stacks/newest.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[train]' -r tests/requirements.txt
+	touch $@
+
+.stacks/%/ready: tests/stacks/%.txt $(wildcard tests/stacks/parts/*.txt) | $(READY)
+	rm -rf .stacks/$*
+	$(BIN)/pip install --quiet --no-deps --target .stacks/$* -r $<
+	touch $@

@@ -1,0 +1,53 @@
+"""Undo takes out what is ours and nothing else."""
+
+import functools
+import types
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rope_patch._patching import Ledger
+
+
+def adding(letter):
+    return lambda original: lambda: original() + letter
+
+
+@given(st.permutations(range(4)))
+def test_wrappers_on_one_function_can_be_undone_in_any_order(order):
+    def stock():
+        return ""
+
+    owner, ledgers, left = types.SimpleNamespace(f=stock), [Ledger() for _ in order], "0123"
+    for index, ledger in enumerate(ledgers):
+        ledger.wrap(owner, "f", adding(str(index)))
+    for index in order:
+        assert owner.f() == left and not ledgers[index].displaced()
+        ledgers[index].undo()
+        left = left.replace(str(index), "")
+    assert owner.f is stock
+
+
+def test_a_wrapper_laid_over_ours_stays_and_no_longer_reaches_us():
+    owner, ledger = types.SimpleNamespace(f=lambda: "stock"), Ledger()
+    ledger.wrap(owner, "f", adding(" ours"))
+    theirs = owner.f = functools.wraps(owner.f)(adding(" theirs")(owner.f))
+    assert not ledger.displaced()
+    ledger.undo()
+    assert owner.f is theirs and owner.f() == "stock theirs"
+
+
+def test_inherited_and_static_methods_come_back_as_they_were():
+    class Base:
+        @staticmethod
+        def f():
+            return "base"
+
+    class Child(Base):
+        pass
+
+    ledger = Ledger()
+    ledger.wrap(Child, "f", adding("!"))
+    assert (Child().f(), Base.f()) == ("base!", "base")
+    ledger.undo()
+    assert "f" not in vars(Child)
