@@ -58,21 +58,21 @@ class Blocks:
 
 def to_host(values: Sequence[Any]) -> list[Any]:
     """Tensors and lists as NumPy arrays, for one host sync in all. None stays None."""
-    on_gpu = [index for index, value in enumerate(values) if isinstance(value, torch.Tensor) and value.is_cuda]
+    on_gpu = [index for index, value in enumerate(values) if getattr(value, "is_cuda", False)]
     copies = list(values)
     for index in on_gpu:
         # The last copy blocks, and so waits for those queued before it on its device.
         queued = index != on_gpu[-1] and values[index].device == values[on_gpu[-1]].device
         copies[index] = values[index].to("cpu", non_blocking=queued)
-    return [_as_array(value) for value in copies]
+    return [None if value is None else _as_array(value) for value in copies]
 
 
-def _as_array(value: Any) -> Array | None:
+def _as_array(value: Any) -> Array:
     if isinstance(value, torch.Tensor):
-        return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
+        return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=not value.is_cpu)
     if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
         return _as_array(torch.stack(list(value)))
-    return None if value is None else np.asarray(value)
+    return np.asarray(value)
 
 
 def blocks_of(modality: Modality, grids: Array, vision: Vision, seconds: Array | None = None) -> Blocks:

@@ -15,7 +15,7 @@ from rope_patch._positions.media import Array
 from rope_patch._positions.slots import Placed, Tokens
 
 # Rows of the segment table. Each slice holds the axes text, time, height and width.
-_BASE, _STRIDE, _PERIOD, _FIRST, _DELTA = slice(0, 4), slice(4, 8), slice(8, 12), 12, 13
+_BASE, _STRIDE, _PERIOD, _FIRST, _END, _DELTA = slice(0, 4), slice(4, 8), slice(8, 12), 12, 13, 14
 
 
 def mrope_positions(
@@ -37,16 +37,16 @@ def mrope_positions(
     table, intervals = _segments(tokens, media, starts, pad)
     segments = torch.from_numpy(table).to(device, non_blocking=True)
     index = torch.arange(total, device=device)
-    segment = torch.bucketize(index, segments[_FIRST, 1 : table.shape[1] - batch], right=True)
-    columns = segments[:_DELTA].index_select(1, segment)
-    positions = torch.div(index - columns[_FIRST], columns[_STRIDE], rounding_mode="trunc").fmod_(columns[_PERIOD])
+    segment = torch.bucketize(index, segments[_END], right=True)
+    base, stride, period, first = segments[:_END].index_select(1, segment).split_with_sizes((4, 4, 4, 1))
+    positions = torch.div(index - first, stride, rounding_mode="trunc").fmod_(period)
     if intervals is not None:
         positions[1] = positions[1] * torch.from_numpy(intervals).to(device, non_blocking=True)[segment]
-    return positions.add_(columns[_BASE]).view(4, batch, length), segments[_DELTA, -batch:, None]
+    return positions.add_(base).view(4, batch, length), segments[_DELTA, :batch, None]
 
 
 def _segments(tokens: Tokens, media: Sequence[Placed], starts: Array | None, pad: int) -> tuple[Array, Array | None]:
-    """The table has a column for each segment, then one for each row's delta, so that one copy carries it all."""
+    """A column for each segment. The rows' deltas ride along in the first columns, so one copy carries it all."""
     batch, length = tokens.ids.shape
     total = batch * length
     restarts = np.zeros(total + 1, bool)
@@ -60,20 +60,20 @@ def _segments(tokens: Tokens, media: Sequence[Placed], starts: Array | None, pad
     for placed in media:
         cuts[placed.first] = cuts[placed.first + placed.blocks.sizes] = True
     edges = cuts.nonzero()[0]
-    first, count = edges[:-1], len(edges) - 1
+    first, end, count = edges[:-1], edges[1:], len(edges) - 1
 
-    whole = np.ones((_DELTA + 1, count + batch), np.int64)
-    table = whole[:, :count]
-    table[_FIRST], table[_PERIOD] = first, total
+    table = np.ones((_DELTA + 1, count), np.int64)
+    table[_FIRST], table[_END], table[_PERIOD] = first, end, total
     # How far each segment moves the text position and the M-RoPE position.
     steps = np.empty((2, count), np.int64)
-    steps[:] = edges[1:] - first
+    steps[:] = end - first
     intervals = None
     for placed in media:
         at = first.searchsorted(placed.first)
         if starts is not None:
             _check_unbroken(placed, steps[0, at], length)
-        frames, height, width = placed.blocks.shapes.T
+        shapes = placed.blocks.shapes
+        frames, height, width = shapes[:, 0], shapes[:, 1], shapes[:, 2]
         if placed.blocks.intervals is not None:
             intervals = np.ones(count, np.float32)
             intervals[at] = placed.blocks.intervals
@@ -81,8 +81,8 @@ def _segments(tokens: Tokens, media: Sequence[Placed], starts: Array | None, pad
         stride, period = table[_STRIDE], table[_PERIOD]
         stride[1][at], stride[2][at], period[2][at], period[3][at] = height * width, width, height, width
         steps[1][at] = np.maximum(np.maximum(height, width), frames)
-    padding = None if real is None else (~real[first]).nonzero()[0]
-    if padding is not None and len(padding):
+    if real is not None:
+        padding = (~real[first]).nonzero()[0]
         steps[:, padding] = 0
 
     reached = steps.cumsum(1)
@@ -90,12 +90,12 @@ def _segments(tokens: Tokens, media: Sequence[Placed], starts: Array | None, pad
     # Both counts only grow, so a running maximum carries each sample's origin to its end.
     origin = np.maximum.accumulate(base * restarts[first], 1)
     base -= origin
-    table[0], table[1:4] = base
-    if padding is not None and len(padding):
+    table[0], table[1:4] = base[0], base[1]
+    if real is not None:
         table[_BASE, padding], table[_PERIOD, padding] = pad, 1
-    text_end, mrope_end = (reached - origin)[:, first.searchsorted(np.arange(length, total + 1, length)) - 1]
-    whole[_DELTA, count:] = mrope_end - text_end
-    return whole, intervals
+    reached -= origin
+    table[_DELTA, :batch] = (reached[1] - reached[0])[end % length == 0]
+    return table, intervals
 
 
 def _check_unbroken(placed: Placed, lengths: Array, row_length: int) -> None:

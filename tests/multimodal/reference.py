@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from rope_patch._registry import FAMILIES
+from rope_patch.testing import tiny_model
 from rope_patch.testing._processors import IMAGE, PAD, VIDEO, VISION_END, VISION_START, patch_size
 from tests.support.stack import DEVICE
 
@@ -104,7 +105,7 @@ def types_of(samples, side="left"):
     return padded([sample.types for sample in samples], side)
 
 
-def logits_alone(model, sample):
+def logits_alone(model, sample, media=None):
     """Upstream's own forward, given the loop's positions. Call it with the plugin off."""
     ids = torch.tensor([sample.ids], device=DEVICE)
     is_text = torch.tensor([sample.types], device=DEVICE) == 0
@@ -113,7 +114,9 @@ def logits_alone(model, sample):
     hook = model.get_input_embeddings().register_forward_pre_hook(lambda *_: (ids,))
     try:
         inputs = {"attention_mask": torch.ones_like(ids), "position_ids": sample.positions[:, None]}
-        return model(input_ids=shown, use_cache=False, **inputs, **media_of([sample])).logits[0]
+        return model(
+            input_ids=shown, use_cache=False, **inputs, **(media_of([sample]) if media is None else media)
+        ).logits[0]
     finally:
         hook.remove()
 
@@ -121,3 +124,11 @@ def logits_alone(model, sample):
 def assert_rows_match(logits, mask, expected):
     for row, real, alone in zip(logits, mask.bool(), expected, strict=True):
         torch.testing.assert_close(row[real], alone, atol=1e-3, rtol=0)
+
+
+def model_of(family, **options):
+    return tiny_model(family, **options).to(DEVICE)
+
+
+def cache_of(output):
+    return next(value for value in output.values() if hasattr(value, "get_seq_length"))

@@ -3,11 +3,10 @@
 from types import ModuleType
 from typing import Any
 
-from rope_patch import _notices
 from rope_patch._integrations.transformers.multimodal import processor
 from rope_patch._integrations.transformers.multimodal.release import TYPES, parameter_names
 from rope_patch._integrations.transformers.multimodal.scope import prompts_end_at
-from rope_patch._integrations.trl.rows import images_of
+from rope_patch._integrations.trl.rows import images_of, note_rows_with_none
 from rope_patch._patching import Ledger, require
 from rope_patch._patching.ledger import Function
 
@@ -40,8 +39,7 @@ def _with_image_lists(rows: list[dict[str, Any]], distributed: bool) -> list[dic
     if distributed and any(gather_object([here])) and not here:
         # TRL gathers images only on ranks where some row's list is not `[]`, and those then wait for the rest.
         return [{**row, "images": ()} for row in rows]
-    if any(row.get("images", row.get("image", ())) is None for row in rows):
-        _notices.repaired("text_only_rows", "some rows have None for their images. They are plain text.")
+    if note_rows_with_none(rows):
         return [{**row, "images": own} for row, own in zip(rows, images, strict=True)]
     return rows
 

@@ -69,7 +69,8 @@ def read_layout(
             f"attention_mask has shape {list(mask.shape)}, but the tokens have {list(host_ids.shape)}. Pad and "
             "truncate them together."
         )
-    tokens = Tokens(host_ids, None if mask is None else mask != 0, types, scope.current("prompt_columns"))
+    padded = mask is not None and np.count_nonzero(mask) < mask.size
+    tokens = Tokens(host_ids, mask != 0 if padded else None, types, scope.current("prompt_columns"))
     media = []
     for modality, grids in zip(MODALITIES, all_grids, strict=True):
         if grids is None:

@@ -12,7 +12,7 @@ from rope_patch._positions.media import MODALITIES, Modality
 
 def tower_is_shared(model: Any) -> bool:
     """Whether other ranks wait for this one's tower. Costs next to nothing where they do not."""
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+    if not (dist.is_available() and dist.is_initialized()):
         return False
     return _is_sharded(model.visual) or _ddp_awaits_gradients(model.visual)
 
@@ -33,7 +33,8 @@ def missing_passes(model: Any, inputs: dict[str, Any], device: torch.device) -> 
 
 def _is_sharded(tower: Any) -> bool:
     # Both FSDP versions mark their modules, and ZeRO-3 its parameters.
-    return getattr(tower, "_is_fsdp_managed_module", False) or hasattr(next(tower.parameters()), "ds_id")
+    marked = getattr(tower, "_is_fsdp_managed_module", False) or hasattr(next(tower.parameters()), "ds_id")
+    return marked and dist.get_world_size() > 1
 
 
 def _ddp_awaits_gradients(tower: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rope_patch._integrations.transformers.multimodal.layout import has_grids, read_layout, report_repairs
@@ -18,6 +19,10 @@ def build_get_rope_index(release: Release, original: Function) -> Function:
         # Releases from before the token types have a branch of their own for text, with no loop and no fault.
         if source is None or not (release.reads_types or has_grids(inputs)):
             return original(self, *args, **kwargs)
+        if not has_grids(inputs):
+            real = torch.ones_like(source, dtype=torch.bool) if mask is None else mask != 0
+            text = torch.where(real, real.cumsum(1) - 1, release.pad)
+            return text.repeat(3, 1, 1), text.new_zeros(len(text), 1)
         layout = read_layout(self, release, inputs, mask)
         report_repairs(layout, release)
         positions, deltas = mrope_positions(layout.tokens, layout.media, source.device, pad=release.pad)

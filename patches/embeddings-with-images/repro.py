@@ -1,0 +1,16 @@
+"""Images with inputs_embeds in place of input_ids."""
+
+import torch
+
+from rope_patch.testing import tiny_image, tiny_model, tiny_processor
+
+model, processor = tiny_model("qwen2_5_vl"), tiny_processor("qwen2_5_vl")
+batch = processor(
+    text="<|vision_start|><|image_pad|><|vision_end|>?", images=tiny_image("qwen2_5_vl", 2, 2), return_tensors="pt"
+)
+time, height, width = [0, 1, 1, 1, 1, 3, 4], [0, 1, 1, 2, 2, 3, 4], [0, 1, 2, 1, 2, 3, 4]
+right = model(**batch, position_ids=torch.tensor([time, height, width])[:, None]).logits
+
+embeddings = model.get_input_embeddings()(batch.pop("input_ids"))
+logits = model(inputs_embeds=embeddings, **batch).logits
+assert torch.allclose(logits, right, atol=1e-3), "the image was numbered like text"

@@ -1,0 +1,26 @@
+"""Vision GRPO with a policy that is fond of the image placeholder."""
+
+import tempfile
+
+from datasets import Dataset
+from trl import GRPOConfig, GRPOTrainer
+
+from rope_patch.testing import tiny_image, tiny_model, tiny_processor
+
+image = tiny_image("qwen3_vl", 4, 5)
+rows = [{"prompt": [{"role": "user", "content": "?" * length}], "image": image} for length in (10, 10)]
+model = tiny_model("qwen3_vl")
+sampling = {"suppress_tokens": None, "sequence_bias": [[[model.config.image_token_id], 6.0]]}
+args = GRPOConfig(
+    tempfile.mkdtemp(), per_device_train_batch_size=4, num_generations=2, max_completion_length=4, max_steps=1,
+    use_cpu=True, bf16=False, report_to=[], save_strategy="no", logging_steps=1, generation_kwargs=sampling,
+)  # fmt: skip
+trainer = GRPOTrainer(
+    model=model,
+    processing_class=tiny_processor("qwen3_vl", padding_side="left"),
+    args=args,
+    train_dataset=Dataset.from_list(rows),
+    reward_funcs=lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids],
+)
+trainer.train()
+assert trainer.state.log_history[0]["grad_norm"] > 0
