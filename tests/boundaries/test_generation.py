@@ -8,7 +8,7 @@ import transformers
 import rope_patch
 from rope_patch.testing import tiny_image, tiny_processor
 from tests.boundaries.samples import alone, assert_same, model_for, pack, random_samples, together, without
-from tests.support.stack import DEVICE, families
+from tests.support.stack import DEVICE, STACK, families
 
 pytestmark = pytest.mark.stacks
 
@@ -62,13 +62,8 @@ def with_prefix(model):
     return peft.get_peft_model(model, peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)).to(DEVICE)
 
 
-def skip_unless_peft_keeps_positions():
-    if not hasattr(peft.PeftType, "CARTRIDGE"):
-        pytest.skip("this PEFT drops position ids under prefix tuning")
-
-
+@pytest.mark.skipif(not hasattr(peft.PeftType, "CARTRIDGE"), reason="this PEFT drops position ids with a prefix")
 def test_every_packed_sample_sees_a_tuned_prefix():
-    skip_unless_peft_keeps_positions()
     model, samples = with_prefix(model_for("llama")), random_samples(4, 1, 3)
     expected = alone(model, samples)
     rope_patch.apply(strict=True)
@@ -83,3 +78,20 @@ def test_flash_refuses_packing_behind_a_cache(monkeypatch):
     ids, positions, _ = pack(random_samples(2, 2)).values()
     with pytest.raises(rope_patch.RopePatchError, match="cache already holds 3 tokens"):
         model(ids, None, positions + 3, cache)
+
+
+@pytest.mark.skipif(STACK != "newest" or DEVICE != "cpu", reason="its settings differ from release to release")
+def test_continuous_batching_is_left_alone():
+    model, prompts = model_for("llama"), [sample.tolist() for sample in random_samples(3, 1, 5)]
+    settings = transformers.GenerationConfig(max_new_tokens=3, do_sample=False)
+    blocks = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64)
+
+    def answers():
+        results = model.generate_batch(prompts, settings, continuous_batching_config=blocks, progress_bar=False)
+        return sorted(result.generated_tokens for result in results.values())
+
+    expected = answers()
+    rope_patch.apply(strict=True)
+    assert answers() == expected
+    assert list(map(len, expected)) == [3, 3, 3]
+    assert rope_patch.status().repairs == {}

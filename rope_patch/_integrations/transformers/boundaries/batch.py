@@ -18,7 +18,9 @@ KEYWORD = "rope_patch_boundaries"
 class Boundaries:
     """Where the samples of one forward pass lie. Not a dataclass, which FSDP would copy for each layer."""
 
-    def __init__(self, starts: Tensor, real: Tensor | None, positions: Tensor | None, past: int | Tensor) -> None:
+    def __init__(
+        self, starts: Tensor, real: Tensor | None, positions: Tensor | None, past: int | Tensor, may_be_packed: bool
+    ) -> None:
         self.starts = starts
         # False at padding; None when there is none.
         self.real = real
@@ -30,9 +32,9 @@ class Boundaries:
         self.segments: Segments | None = None
         self._repaired: list[str] = []
 
-        # A traced batch has no values to look at, so it is handled as packed.
+        # A traced batch has no values to look at, so if it may be packed it is handled as packed.
         self.traced = is_traced(starts)
-        self.packed, self.most_in_a_row, self.count = True, starts.shape[1], starts.numel()
+        self.packed, self.most_in_a_row, self.count = may_be_packed, starts.shape[1], starts.numel()
         if not self.traced:
             per_row = starts.sum(1)
             padding = per_row.new_zeros(()) if real is None else (~real).sum()
@@ -96,7 +98,7 @@ def read(arguments: Mapping[str, Any], tokens: Tensor, mask: Tensor | None) -> B
         starts = sample_starts(positions, real)
     else:
         starts = sample_starts(torch.arange(length, device=tokens.device).expand(batch, length), real)
-    return Boundaries(starts, real, positions, past)
+    return Boundaries(starts, real, positions, past, may_be_packed=offsets is not None or positions is not None)
 
 
 def _text_positions(position_ids: Tensor | None) -> Tensor | None:

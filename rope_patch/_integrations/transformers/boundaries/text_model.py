@@ -128,7 +128,9 @@ class _Router:
 
     def _is_ours(self, implementation: str, arguments: dict[str, Any]) -> bool:
         """False where other code decides what the positions mean, or would be handed a request it cannot read."""
-        paged = "paged" in implementation or "Paged" in type(batch.cache_of(arguments)).__name__
+        cache = batch.cache_of(arguments)
+        # Continuous batching packs requests itself, over a cache that has no single length.
+        paged = "paged" in implementation or (cache is not None and not hasattr(cache, "get_seq_length"))
         packed_by_unsloth = arguments.get("packed_seq_lengths") is not None
         if paged or packed_by_unsloth or torch.jit.is_tracing():
             return False
