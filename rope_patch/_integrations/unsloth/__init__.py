@@ -6,12 +6,12 @@ from functools import partial
 import torch
 
 from rope_patch._errors import RopePatchError
-from rope_patch._integrations.unsloth import causal, fast_models, kernels, loading, positions, tables
-from rope_patch._integrations.unsloth.takeover import follow_generated_code, give_way, install_loader
+from rope_patch._integrations.unsloth import causal, fast_models, kernels, loading, positions, tables, trainer
+from rope_patch._integrations.unsloth.takeover import adapt, install_loader
 from rope_patch._patching import Patch
 from rope_patch._registry import Family
 
-__all__ = ["follow_generated_code", "give_way", "patches", "prepare", "settle"]
+__all__ = ["adapt", "patches", "prepare", "settle"]
 
 # The families for which FastLanguageModel has layers of its own. Every other one goes through its compiler.
 _FAST = ("llama", "mistral", "qwen2", "qwen3")
@@ -20,6 +20,7 @@ _FAST = ("llama", "mistral", "qwen2", "qwen3")
 def patches(families: Collection[Family]) -> Iterator[Patch]:
     yield Patch("unsloth_rotary_table", "unsloth.models.llama", fast_models.install_shared)
     yield Patch("unsloth_loader", "unsloth.models.loader", install_loader)
+    yield Patch("trl_vision", "unsloth", trainer.install)
     for family in families:
         if family.name not in _FAST:
             continue
@@ -40,7 +41,9 @@ def settle(model: torch.nn.Module, *, yarn: bool) -> None:
             if yarn or tables.plan_of(decoder.rotary_emb) is None:
                 loading.settle_scaling(decoder.config, keep_stretch=not yarn)
         elif yarn:
-            raise RopePatchError("scaling= reaches an Unsloth model through 'unsloth_rotary_table', which is not active.")
+            raise RopePatchError(
+                "scaling= reaches an Unsloth model through 'unsloth_rotary_table', which is not active."
+            )
 
 
 def prepare(model: torch.nn.Module) -> None:

@@ -70,7 +70,9 @@ def adopt(decoder: Any) -> Plan:
         stock = rotary.get_cached(1, index)[0]
         right = ((len(stock) - 1) * inv_freq).cos() * attention_factor
         if not torch.allclose(stock[-1, : len(right)].float().cpu(), right, rtol=0.0, atol=0.03):
-            _notices.repaired("unsloth_scaling", f"Unsloth left out the model's rotary scaling, {scaling}. It is on now.")
+            _notices.repaired(
+                "unsloth_scaling", f"Unsloth left out the model's rotary scaling, {scaling}. It is on now."
+            )
     plan = _plans[rotary] = Plan(decoder.config, scaling)
     return plan
 

@@ -4,16 +4,21 @@ FastLanguageModel gives a few families forwards of its own, with other signature
 every other family, Unsloth generates a module from the source and swaps its classes in: there they are put back.
 """
 
+import contextlib
+import inspect
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
 
+from rope_patch._integrations.transformers.multimodal import generation
+from rope_patch._integrations.transformers.multimodal.release import Release
+from rope_patch._integrations.unsloth import trainer
 from rope_patch._patching import Ledger, Patch, require
 from rope_patch._patching.engine import engine
-from rope_patch._patching.ledger import Function
+from rope_patch._patching.ledger import Function, Site
 from rope_patch._registry import Family
 
 
@@ -34,8 +39,9 @@ def has_taken_over(layer_class: Any) -> bool:
     return getattr(getattr(layer_class, "forward", None), "__module__", "").startswith("unsloth.models")
 
 
-def give_way(patches: Iterable[Patch], families: Collection[Family]) -> list[Patch]:
-    rules = {family.module: partial(_runs_fast_layers, family) for family in families}
+def _give_way(patches: Iterable[Patch], families: Collection[Family]) -> list[Patch]:
+    rules: dict[str, Any] = {family.module: partial(_runs_fast_layers, family) for family in families}
+    rules[trainer.TRL_MODULE] = trainer.replaces_trls
     return [replace(patch, superseded=rules.get(patch.module, patch.superseded)) for patch in patches]
 
 
@@ -44,21 +50,71 @@ def _runs_fast_layers(family: Family, modeling: ModuleType) -> str | None:
     return "Unsloth runs its own layers" if has_taken_over(decoder) else None
 
 
-def follow_generated_code(patches: Iterable[Patch], families: Collection[Family]) -> list[Patch]:
-    """For patches to functions that the attention layers look up in their own module."""
+def adapt(patches: Iterable[Patch], families: Collection[Family]) -> list[Patch]:
+    """The same patches, which behave as before wherever Unsloth is not in use."""
     by_module = {family.module: family for family in families}
-    return [replace(patch, install=partial(_install_where_used, patch, by_module[patch.module])) for patch in patches]
+
+    def adapted(patch: Patch) -> Patch:
+        if patch.module == trainer.TRL_MODULE:
+            return replace(patch, superseded=trainer.replaces_trls)
+        if (family := by_module.get(patch.module)) is None:
+            return patch
+        return replace(patch, install=partial(_install, patch, family), superseded=partial(_runs_fast_layers, family))
+
+    return list(map(adapted, patches))
 
 
-def _install_where_used(patch: Patch, family: Family, modeling: ModuleType, ledger: Ledger) -> None:
+def _runs_fast_layers(family: Family, modeling: ModuleType) -> str | None:
+    decoder = getattr(modeling, family.class_name(family.text_model), None)
+    return "Unsloth runs its own layers" if has_taken_over(decoder) else None
+
+
+def _install(patch: Patch, family: Family, modeling: ModuleType, ledger: Ledger) -> None:
     generated = sys.modules.get(f"unsloth_compiled_module_{family.name}")
     attention = family.class_name(family.attention)
     if generated is None or getattr(generated, attention, None) is not require(modeling, attention):
         patch.install(modeling, ledger)
         return
-    # It imports only the names that its own code uses.
-    for name in vars(modeling).keys() - vars(generated).keys():
-        if isinstance(value := vars(modeling)[name], type):
-            ledger.replace(generated, name, value)
-    ledger.note("put back in the layers that Unsloth generated")
-    patch.install(generated, ledger)
+    with _bodies_in_view(generated):
+        patch.install(modeling, _Mirroring(ledger, modeling, generated))
+    if patch.name == "multimodal_positions":
+        _patch_the_class_looked_up_earlier(family, modeling, ledger)
+    ledger.note("put back on the classes that Unsloth generated")
+
+
+class _Mirroring(Ledger):
+    """Writes into another ledger. The generated layers look functions up in their own module, so it changes both."""
+
+    def __init__(self, ledger: Ledger, modeling: ModuleType, generated: ModuleType) -> None:
+        vars(self).update(vars(ledger))
+        self._modeling, self._generated = modeling, generated
+
+    def _set(self, site: Site, value: Any) -> Site:
+        if site.owner is self._modeling and site.name in vars(self._generated):
+            self.replace(self._generated, site.name, value)
+        return super()._set(site, value)
+
+
+@contextlib.contextmanager
+def _bodies_in_view(generated: ModuleType) -> Iterator[None]:
+    """A generated forward only calls ``<Class>_forward``. Installers that read a forward must see that one."""
+    links = Ledger()
+    for name, body in vars(generated).items():
+        if name.endswith("_forward") and (owner := getattr(generated, name.removesuffix("_forward"), None)):
+            forward = inspect.unwrap(owner.forward) if isinstance(owner, type) else None
+            if inspect.isfunction(forward) and name in forward.__code__.co_names:
+                links.replace(forward, "__wrapped__", body)
+    try:
+        yield
+    finally:
+        links.undo()
+
+
+def _patch_the_class_looked_up_earlier(family: Family, modeling: ModuleType, ledger: Ledger) -> None:
+    """If anything asked for the outer class before Unsloth swapped it, transformers goes on loading the old one."""
+    name = family.class_name(family.generation_model)
+    earlier = vars(sys.modules[family.module.rpartition(".")[0]]).get(name)
+    if earlier not in (None, getattr(modeling, name)) and family.multimodal_model:
+        generation.install(
+            earlier, Release(getattr(modeling, family.class_name(family.multimodal_model)), family), ledger
+        )

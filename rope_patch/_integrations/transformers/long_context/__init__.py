@@ -6,13 +6,14 @@ from functools import partial
 import torch
 
 from rope_patch._errors import RopePatchError
-from rope_patch._integrations.transformers.long_context import dynamic, length, precision
+from rope_patch._integrations.transformers.long_context import config_keys, dynamic, length, precision
 from rope_patch._patching import Patch
 from rope_patch._patching.engine import engine
 from rope_patch._registry import Family
 
 
 def patches(families: Collection[Family]) -> Iterator[Patch]:
+    yield Patch("config_keys", "transformers.configuration_utils", config_keys.install)
     for family in families:
         yield Patch("dynamic_ntk", family.module, partial(dynamic.install, family), family.name)
         yield Patch("fp32_frequencies", family.module, precision.install, family.name)

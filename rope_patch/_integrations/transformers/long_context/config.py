@@ -26,7 +26,7 @@ def read_scaling(config: Any) -> Scaling:
         config.max_position_embeddings,
         {key: getattr(config, key, None) for key in ("rope_theta", "partial_rotary_factor")},
         getattr(config, "rope_parameters", None),
-        config.rope_scaling,
+        getattr(config, "rope_scaling", None),
         {"original_max_position_embeddings": getattr(config, "original_max_position_embeddings", None)},
     )
 

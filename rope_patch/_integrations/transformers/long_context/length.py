@@ -48,8 +48,7 @@ def yarn_advice(scaling: Scaling, length: int) -> str:
     if (yarn := scaling.yarn_for(length)) is None:
         return f"Its scaling, {scaling}, cannot be turned into YaRN on a loaded model: load it with a larger factor."
     return (
-        f"YaRN with {yarn} would cover it; "
-        f'rope_patch.apply(model, max_seq_length={length}, scaling="yarn") sets that.'
+        f'YaRN with {yarn} would cover it; rope_patch.apply(model, max_seq_length={length}, scaling="yarn") sets that.'
     )
 
 
@@ -70,5 +69,7 @@ def rebuild(rotary: Any, config: Any) -> None:
     """Give a rotary embedding the state of a new one. The module itself stays, with its hooks and its device."""
     with torch.inference_mode(False), torch.device("cpu"):
         fresh = type(rotary)(config).to(rotary.inv_freq.device)
-    vars(rotary).update({name: value for name, value in vars(fresh).items() if not name.startswith("_")} | {"training": rotary.training})
+    vars(rotary).update(
+        {name: value for name, value in vars(fresh).items() if not name.startswith("_")} | {"training": rotary.training}
+    )
     rotary._buffers.update(fresh._buffers)

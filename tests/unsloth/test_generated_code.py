@@ -1,0 +1,42 @@
+"""FastModel and FastVisionModel run code that Unsloth generates. The patches to transformers reach that too."""
+
+import pytest
+import torch
+
+import rope_patch
+from tests.support.stack import families
+from tests.unsloth.models import YARN, error, load_vision, logits, positions, save, stock, tokens
+from tests.unsloth.session import DEVICE, ON_GPU, unsloth
+
+pytestmark = pytest.mark.skipif(unsloth.__version__ < "2026", reason="its transformers predates these families")
+
+TOLERANCE = 0.06 if ON_GPU else 1e-4
+
+
+@pytest.mark.parametrize("family", families("qwen2_5_vl", "qwen3_vl", "qwen3_5"))
+def test_applied_after_loading(tmp_path, monkeypatch, kernel_calls, family):
+    from tests.multimodal import reference
+
+    monkeypatch.setattr(reference, "DEVICE", DEVICE)
+    monkeypatch.setenv("UNSLOTH_RETURN_LOGITS", "1")
+    alone = stock(save(tmp_path, family, rope=YARN), family)
+    model = load_vision(tmp_path)[0].eval()
+    report = rope_patch.apply(strict=True)
+    rope = next(entry for entry in report.entries if (entry.name, entry.target) == ("rope", family))
+    assert rope.state == "active" and "Unsloth generated" in rope.detail
+
+    samples = [reference.Sample(family).text(length).image(2, length).text(2) for length in (1, 3)]
+    batch = reference.collate(samples)
+    with torch.no_grad():
+        actual = model(**batch).logits
+        errors = [
+            error(row[-len(sample.ids) :], reference.logits_alone(alone, sample))
+            for row, sample in zip(actual, samples, strict=True)
+        ]
+    assert set(kernel_calls) == ({"rope"} if family == "qwen2_5_vl" else {"rope", "qk_norm_rope"})
+
+    ids = tokens(10)
+    packed = logits(model, ids, position_ids=torch.cat([positions(0, 6), positions(0, 4)], 1))
+    errors.append(error(packed[:, 6:], logits(alone, ids[:, 6:])))
+    print(f"{family}: errors of two padded rows and of a packed sample {errors}")
+    assert max(errors) < TOLERANCE
