@@ -5,7 +5,8 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 import rope_patch
-from tests.boundaries.samples import alone, assert_same, model_for, offsets_of, pack, random_samples, together
+from tests.boundaries import kernels
+from tests.boundaries.samples import alone, assert_same, model_for, offsets_of, pack, random_samples, together, without
 from tests.support.stack import families
 
 
@@ -42,3 +43,23 @@ def test_layers_compiled_one_by_one_take_the_varlen_kernel(monkeypatch):
     model.model.layers[0].compile(backend="eager")
     assert_same(together(model, pack(samples), use_cache=False), expected)
     assert model.varlen_calls == [[0, 3, 4, 9]]
+
+
+def test_a_collators_offsets_bring_the_varlen_kernel_into_one_graph(monkeypatch):
+    model, graphs = model_for("llama", "varlen", monkeypatch, num_hidden_layers=1), []
+    # The real operator, which has no CPU kernel: the graph is traced and looked at, and never run.
+    monkeypatch.setattr(kernels.torch_varlen, "varlen_attn", kernels.PYTORCH_KERNEL)
+    rope_patch.apply(strict=True)
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return lambda *inputs: (torch.zeros(1),)
+
+    compiled = torch.compile(
+        lambda batch: model(**batch, use_cache=False).logits, backend=backend, fullgraph=True, dynamic=True
+    )
+    for samples in (random_samples(3, 1, 5), random_samples(4, 7, 2, 8, 1)):
+        compiled({**without(pack(samples), "attention_mask"), **offsets_of(samples)})
+    assert len(graphs) == 1
+    assert "_varlen_attn" in graphs[0]
+    assert "scaled_dot_product_attention" not in graphs[0]

@@ -106,8 +106,9 @@ def test_inductor(whole):
     truth, stock = alone(model, samples), alone(model.bfloat16(), samples)
     rope_patch.apply(strict=True)
     torch.compiler.reset()
+    row = without(pack(samples), "attention_mask")
     (model if whole else model.model.layers[0]).compile(fullgraph=True)
-    assert_as_close(together(model, pack(samples), **offsets_of(samples), use_cache=False), stock, truth)
+    assert_as_close(together(model, row, **offsets_of(samples), use_cache=False), stock, truth)
     assert_as_close(together(model, pack(samples[:4], samples[4:]), use_cache=False), stock, truth)
 
 

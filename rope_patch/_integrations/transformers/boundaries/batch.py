@@ -98,7 +98,12 @@ def read(arguments: Mapping[str, Any], tokens: Tensor, mask: Tensor | None) -> B
         starts = sample_starts(positions, real)
     else:
         starts = sample_starts(torch.arange(length, device=tokens.device).expand(batch, length), real)
-    return Boundaries(starts, real, positions, past, may_be_packed=offsets is not None or positions is not None)
+    boundaries = Boundaries(starts, real, positions, past, may_be_packed=offsets is not None or positions is not None)
+    longest = arguments.get("max_length_q")
+    if boundaries.traced and offsets is not None and real is None and isinstance(longest, int):
+        # A collator's own figures are the only segments that a graph can have without reading its values.
+        boundaries.segments, boundaries.count = Segments(offsets.int(), longest), offsets.shape[0] - 1
+    return boundaries
 
 
 def _text_positions(position_ids: Tensor | None) -> Tensor | None:

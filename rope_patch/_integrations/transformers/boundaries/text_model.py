@@ -106,8 +106,8 @@ class _Router:
 
         traced, flash = batch.is_traced(tokens), "flash" in implementation
         # Generation brings a cache, and keeps sdpa.
-        may_use_varlen = implementation == "sdpa" and cache is None and not traced
-        if not may_be_packed and not (may_use_varlen and mask is not None and tokens.is_cuda):
+        may_use_varlen = implementation == "sdpa" and cache is None
+        if not may_be_packed and not (may_use_varlen and mask is not None and tokens.is_cuda and not traced):
             return {}
         # With a cache, cu_seq_lens describe the cached keys as well: the caller is steering the kernel.
         if flash and cache is not None and (traced or (told and cache.get_seq_length() > 0)):
@@ -152,9 +152,11 @@ class _Router:
         patch = _varlen_patches.get((self.module.__name__, "varlen_packing" if boundaries.packed else "varlen_padding"))
         if patch is None or boundaries.count == 0 or (not boundaries.packed and boundaries.real is None):
             return None
+        if boundaries.traced and boundaries.segments is None:
+            return None
         kernel, ledger = patch
         obstacle = self._obstacle(model, arguments, tokens, boundaries.count)
-        if obstacle is not None:
+        if obstacle is not None and not boundaries.traced:
             ledger.note(f"sdpa is kept {obstacle}")
         return kernel if obstacle is None else None
 
