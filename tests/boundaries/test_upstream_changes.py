@@ -6,6 +6,7 @@ import linecache
 import textwrap
 
 import pytest
+from transformers.integrations import flash_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import rope_patch
@@ -81,6 +82,15 @@ def test_an_unknown_attention_function_gets_stocks_arguments(monkeypatch):
     assert "position_ids" in seen[0]
     assert "rope_patch_boundaries" not in seen[0]
     assert "ring" in entry("packing", "llama").detail
+
+
+def test_a_sequence_parallel_flash_function_still_gets_the_positions(monkeypatch):
+    model, batch, seen = model_for("llama", "flash", monkeypatch), pack(random_samples(3, 4)), []
+    monkeypatch.setattr(flash_attention, "_flash_attention_forward", lambda q, *a, **k: seen.append(k) or q)
+    rope_patch.apply(strict=True)
+    model(**batch)
+    assert seen[0]["position_ids"] is batch["position_ids"]
+    assert "left to other code" in entry("packing", "llama").detail
 
 
 @pytest.mark.stacks

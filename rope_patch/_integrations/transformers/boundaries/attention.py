@@ -1,11 +1,12 @@
 """The attention functions that one family's layers look up."""
 
 import functools
+import sys
 from typing import Any
 
 from torch import Tensor
 
-from rope_patch._integrations.transformers.boundaries import masks, varlen
+from rope_patch._integrations.transformers.boundaries import masks, upstream, varlen
 from rope_patch._integrations.transformers.boundaries.batch import KEYWORD, Boundaries
 from rope_patch._patching.ledger import Function
 
@@ -26,6 +27,12 @@ def routed(interface: Any) -> Any:
     return view
 
 
+def is_stock_flash(function: Function) -> bool:
+    """Sequence parallelism swaps one of these for a function that gathers the position ids of every rank."""
+    inner = sys.modules["transformers.integrations.flash_attention"]._flash_attention_forward
+    return upstream.is_stock(function) and upstream.is_stock(inner)
+
+
 def _sdpa(original: Function, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
     mask = args[0] if args else kwargs.get("attention_mask")
     if not isinstance(mask, varlen.Layout):
@@ -41,7 +48,7 @@ def _flash(
     multimodal_rows = positions is not None and positions.ndim == 3
     if boundaries is None:
         # Decoding steps come this way.
-        if multimodal_rows:
+        if multimodal_rows and is_stock_flash(original):
             kwargs["position_ids"] = None
         return original(module, query, key, value, *args, **kwargs)
 
@@ -64,10 +71,8 @@ def _flash(
     if segments is None:
         return original(module, query, key, value, mask, *args[1:], **kwargs)
 
-    for side in "qk":
-        kwargs.update(
-            {f"cu_seq_lens_{side}": segments.offsets.to(query.device), f"max_length_{side}": segments.longest}
-        )
+    offsets, longest = segments.offsets.to(query.device), segments.longest
+    kwargs.update(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, max_length_q=longest, max_length_k=longest)
     # The keys of a static cache are followed by its empty slots.
     if key.shape[2] != length:
         key, value = key[:, :, :length], value[:, :, :length]

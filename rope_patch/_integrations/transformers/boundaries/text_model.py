@@ -96,18 +96,14 @@ class _Router:
         may_be_packed = told or arguments.get("position_ids") is not None
         if not plain_mask:
             # Attention follows the user's mask. Linear attention cannot, and still needs the boundaries.
-            wanted = (
-                may_be_packed
-                and cache is None
-                and "linear_attention" in (getattr(model.config, "layer_types", None) or ())
-            )
-            boundaries = batch.read(arguments, tokens, None) if wanted else None
+            hybrid = "linear_attention" in (getattr(model.config, "layer_types", None) or ())
+            boundaries = batch.read(arguments, tokens, None) if hybrid and may_be_packed and cache is None else None
             return {} if boundaries is None else {batch.KEYWORD: boundaries}
 
         traced, flash = batch.is_traced(tokens), "flash" in implementation
         # Generation brings a cache, and keeps sdpa.
         may_use_varlen = implementation == "sdpa" and cache is None
-        if not may_be_packed and not (may_use_varlen and mask is not None and tokens.is_cuda and not traced):
+        if not may_be_packed and (mask is None or not may_use_varlen or not tokens.is_cuda or traced or mask.all()):
             return {}
         # With a cache, cu_seq_lens describe the cached keys as well: the caller is steering the kernel.
         if flash and cache is not None and (traced or (told and cache.get_seq_length() > 0)):
@@ -137,14 +133,10 @@ class _Router:
         known = implementation in ("sdpa", "eager", "flex_attention") or "flash" in implementation
         if torch.compiler.is_compiling():
             return known and all(getattr(self.module, site.name) is site.ours for site in self.helpers)
-        # Sequence parallelism swaps the flash function for one that gathers the positions of every rank.
-        if not known or ("flash" in implementation and not self._is_stock(implementation)):
+        if not known or ("flash" in implementation and not attention.is_stock_flash(self.table.get(implementation))):
             self.ledger.note(f"left to other code under attn_implementation={implementation!r}")
             return False
         return all(site.in_effect() for site in self.helpers)
-
-    def _is_stock(self, implementation: str) -> bool:
-        return upstream.origin(self.table.get(implementation)).startswith("transformers.")
 
     def _varlen_kernel(
         self, model: Any, arguments: dict[str, Any], tokens: Tensor, boundaries: batch.Boundaries
@@ -166,15 +158,15 @@ class _Router:
             return obstacle
         if arguments.get("output_attentions") or model.config.output_attentions:
             return "with output_attentions"
-        if not self._is_stock("sdpa"):
+        if not upstream.is_stock(self.table["sdpa"]):
             return "where another library has replaced it"
         layers = [layer.self_attn for layer in model.layers if hasattr(layer, "self_attn")]
-        foreign = any(upstream.origin(kind.forward) != self.module.__name__ for kind in set(map(type, layers)))
+        forwards = {type(layer).forward for layer in layers}
+        foreign = any(upstream.origin(forward) != self.module.__name__ for forward in forwards)
         if foreign or any(map(_may_read_its_mask, layers)):
             return "where other code sees the attention mask"
-        if arguments.get("is_causal") is False or not all(
-            getattr(x, "is_causal", True) for x in (model.config, *layers)
-        ):
+        causal = all(getattr(owner, "is_causal", True) for owner in (model.config, *layers))
+        if not causal or arguments.get("is_causal") is False:
             return "for attention that is not causal"
         return next(filter(None, (varlen.layer_obstacle(layer, count) for layer in layers)), None)
 

@@ -19,6 +19,10 @@ def origin(function: Callable[..., Any]) -> str:
     return str(getattr(body, "__globals__", {}).get("__name__"))
 
 
+def is_stock(function: Callable[..., Any]) -> bool:
+    return origin(function).startswith("transformers.")
+
+
 class Forward:
     """The source of a class's own forward."""
 
