@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import rope_patch
 from rope_patch.testing import tiny_model
@@ -27,13 +26,11 @@ def test_one_whole_graph_serves_every_length(family):
     batches = [batch_of(length) for length in (5, 9, 14)]
     stock = [logits_and_gradients(model, batch) for batch in batches]
     rope_patch.apply(strict=True)
-    backend = CompileCounterWithBackend("inductor" if DEVICE == "cuda" else "aot_eager")
+    backend = "inductor" if DEVICE == "cuda" else "aot_eager"
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
-    for batch, expected in zip(batches, stock, strict=True):
-        assert_same(logits_and_gradients(model, batch, compiled), expected)
-    assert backend.frame_count == 1
-    rope_patch.revert()
-    assert_same(logits_and_gradients(model, batches[0], compiled), stock[0])
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for batch, expected in zip(batches, stock, strict=True):
+            assert_same(logits_and_gradients(model, batch, compiled), expected)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,112 @@
+"""Run by torchrun: shards tiny models, and compares the plugin's outputs and gradients with unsharded stock's."""
+
+import os
+import sys
+import traceback
+
+import torch
+import torch.distributed as dist
+import transformers
+
+import rope_patch
+from rope_patch.testing import tiny_model
+from tests.support.kernels import count_launches
+from tests.support.models import assert_same, logits_and_gradients, padded_batch
+from tests.support.stack import DEVICE
+
+RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+def whole(tensors):
+    return {
+        name.removeprefix("module."): each.full_tensor() if hasattr(each, "full_tensor") else each
+        for name, each in tensors.items()
+    }
+
+
+def data_parallel(wrap):
+    for family in ("qwen3", "qwen3_5"):
+        build = lambda: tiny_model(family, text_only=family == "qwen3_5").to(DEVICE).train()  # noqa: B023, E731
+        batches = [padded_batch(family, "right", images=False) for _ in range(WORLD)]
+        for rank, batch in enumerate(batches):
+            batch["input_ids"][:, 0] = rank
+        rope_patch.revert()
+        each = [logits_and_gradients(build(), batch) for batch in batches]
+        expected = {name: sum(one[name] for one in each) / WORLD for name in each[0]} | {"logits": each[RANK]["logits"]}
+        rope_patch.apply(strict=True)
+        model = wrap(build())
+        with count_launches() as launches:
+            for _ in range(2):
+                assert_same(whole(logits_and_gradients(model, batches[RANK])), expected)
+        assert launches["norm_rope_backward"] >= 2
+
+
+def ddp():
+    data_parallel(torch.nn.parallel.DistributedDataParallel)
+
+
+def fsdp2():
+    from torch.distributed.fsdp import fully_shard
+
+    def shard(model):
+        mesh = dist.device_mesh.init_device_mesh(DEVICE, (WORLD,))
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        for layer in model.model.layers:
+            fully_shard(layer, mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+
+    data_parallel(shard)
+
+
+def tensor_parallel():
+    """Each rank holds half of the heads, so the norms' gradients are right only if they are summed across ranks."""
+    rope_patch.revert()
+    batch = padded_batch("qwen3", "right")
+    folder = os.environ["SHARED_FOLDER"]
+    if RANK == 0:
+        tiny_model("qwen3", num_attention_heads=4, num_key_value_heads=2).save_pretrained(folder)
+    dist.barrier()
+    if hasattr(transformers, "DistributedConfig"):
+        split = {"distributed_config": transformers.DistributedConfig(tp_size=WORLD)}
+    else:
+        split = {"tp_plan": "auto"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **split).train()
+    assert model._tp_size == WORLD
+    stock = whole(logits_and_gradients(model, batch))
+    rope_patch.apply(strict=True)
+    with count_launches() as launches:
+        assert_same(whole(logits_and_gradients(model, batch)), stock)
+    assert launches and "model.layers.0.self_attn.q_norm.weight" in stock
+
+
+def zero3():
+    import deepspeed
+    from deepspeed.utils import safe_get_full_grad
+
+    rope_patch.revert()
+    batch = padded_batch("qwen3", "right")
+    expected = logits_and_gradients(tiny_model("qwen3").to(DEVICE), batch)
+    rope_patch.apply(strict=True)
+    model = tiny_model("qwen3").to(DEVICE).train()
+    # With no threshold, even the norms' small weights are partitioned.
+    zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10**5}
+    config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": zero, "zero_allow_untested_optimizer": True}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters()), config=config)
+    with count_launches() as launches:
+        logits = engine(**batch, use_cache=False).logits[batch["attention_mask"].bool()]
+        engine.backward(logits.log_softmax(-1)[:, 7].mean())
+    assert_same({"logits": logits} | {name: safe_get_full_grad(w) for name, w in model.named_parameters()}, expected)
+    assert launches == {"rope": 4}
+
+
+if __name__ == "__main__":
+    if DEVICE == "cuda":
+        torch.cuda.set_device(RANK)
+    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
+    for name in sys.argv[1:]:
+        try:
+            globals()[name]()
+            print(f"{name} passed on rank {RANK}\n", end="", flush=True)
+        except Exception:
+            traceback.print_exc()
+    dist.destroy_process_group()
