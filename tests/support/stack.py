@@ -28,13 +28,15 @@ def has_family(name):
 def let_old_trl_import():
     """TRL 0.x predates transformers 5 and trips over two changes that have nothing to do with positions."""
     import transformers
-    import trl.import_utils
+    import trl
+
+    import_utils = importlib.import_module("trl.import_utils")
 
     if not trl.__version__.startswith("0.") or transformers.__version__.startswith("4."):
         return
-    for name, answer in list(vars(trl.import_utils).items()):
+    for name, answer in list(vars(import_utils).items()):
         # (False, None) is how transformers 5 says "not installed", and it is truthy.
         if name.endswith("_available") and isinstance(answer, tuple):
-            setattr(trl.import_utils, name, answer[0])
+            setattr(import_utils, name, answer[0])
     if not hasattr(transformers.PreTrainedModel, "warnings_issued"):
         transformers.PreTrainedModel.warnings_issued = {}
