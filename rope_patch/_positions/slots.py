@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rope_patch._errors import RopePatchError
-from rope_patch._positions.media import Array, Blocks, Vision
+from rope_patch._positions.media import Array, Blocks, Modality, Vision
 
 _SPLIT_ADVICE = "rope_patch.split_batch(batch, n) cuts a batch by its grids."
 
@@ -54,19 +54,18 @@ def try_to_place(tokens: Tokens, blocks: Blocks, vision: Vision) -> Placed | Non
     return None
 
 
-def check_pixels(pixels: Any, placed: Placed) -> None:
+def check_pixels(pixels: Any, modality: Modality, grids: Array, placed: Placed | None = None) -> None:
     """Raise unless there is one pixel row for each patch of the grids."""
-    modality, patches = placed.blocks.modality, placed.blocks.grids.prod(1)
+    patches = grids.reshape(-1, 3).prod(1)
     rows, wanted = pixels.shape[:-1].numel() if pixels.numel() else 0, int(patches.sum())
     if rows == wanted:
         return
     where = ""
     if wanted:
         item = min(int(patches.cumsum().searchsorted(rows, side="right")), len(patches) - 1)
-        where = (
-            f": they {'run out in' if rows < wanted else 'go on past'} {modality.name} {item}, of {patches[item]} "
-            f"patches, in row {placed.item_starts()[0][item]} of the batch"
-        )
+        fate = "run out in" if rows < wanted else "go on past"
+        where = f": they {fate} {modality.name} {item}, of {patches[item]} patches"
+        where += "" if placed is None else f", in row {placed.item_starts()[0][item]} of the batch"
     raise RopePatchError(
         f"{modality.pixels} has {rows} rows, but {modality.grids} describes {wanted} patches{where}. Most likely "
         f"{modality.pixels} was split evenly among samples, though it has a row for each patch and {modality.name}s "

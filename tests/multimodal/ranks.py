@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import accelerate
+import peft
 import torch
 import transformers
 import trl
@@ -16,12 +17,12 @@ from tests.multimodal.training import QUIET, Data, complete_with, sum_of_ids
 
 # Rows go to the ranks in turn: the first has two images and then one; the second has none, and then two.
 SHAPES = [[(2, 3), (1, 2)], [], [(2, 2)], [(3, 1), (1, 3)], [], [], [], [(2, 2)]]
-CASES = [("sft", "qwen3_vl"), ("grpo", "qwen3_vl"), ("sft", "qwen2_5_vl")]
+CASES = [("sft", "qwen3_vl"), ("grpo", "qwen3_vl"), ("lora", "qwen2_5_vl")]
 
 
 class KeepGradients(transformers.TrainerCallback):
     def on_pre_optimizer_step(self, args, state, control, model, **_):
-        gradients = {name: weight.grad for name, weight in model.named_parameters()}
+        gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
         self.gradients = {
             name.replace("_checkpoint_wrapped_module.", ""): (
                 grad.full_tensor() if isinstance(grad, DTensor) else grad
@@ -38,7 +39,12 @@ def gradients_of_one_step(kind, family, folder, engine=None):
         "per_device_train_batch_size": rows, "gradient_accumulation_steps": 4, "shuffle_dataset": False,
     }  # fmt: skip
     common = {"model": model, "processing_class": data.processor, "callbacks": [keeper]}
-    if kind == "sft":
+    if kind == "lora":
+        # With frozen embeddings, only the tower makes the first layer's input need a gradient.
+        torch.manual_seed(0)
+        common["peft_config"] = peft.LoraConfig(target_modules=["q_proj", "qkv"], init_lora_weights=False)
+        options["gradient_checkpointing"] = False
+    if kind != "grpo":
         args = trl.SFTConfig(folder, train_sampling_strategy="sequential", **options)
         trainer = trl.SFTTrainer(args=args, train_dataset=data.dataset("completion"), **common)
     else:

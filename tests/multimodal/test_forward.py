@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import rope_patch
+from rope_patch._integrations.transformers.multimodal import ranks
 from rope_patch.testing._processors import IMAGE, TRANSFORMERS_5, VIDEO, VISION_END, VISION_START
 from tests.multimodal.reference import (
     CORE,
@@ -168,6 +169,8 @@ def test_bad_batches_are_refused_before_the_tower_runs(family):
             model(**{**batch, **changes})
     with pytest.raises(rope_patch.RopePatchError, match="split_batch"):
         model.generate(**{**batch, "pixel_values": pixels[:20]}, max_new_tokens=1)
+    with pytest.raises(rope_patch.RopePatchError, match="split_batch"):
+        model.generate(**{**batch, "pixel_values": pixels[:20]}, position_ids=mask.cumsum(1), max_new_tokens=1)
     assert not passes
     assert_rows_match(model(**batch).logits, mask, expected)
 
@@ -213,6 +216,32 @@ def test_text_compiles_whole_and_once_for_all_lengths():
     assert len(graphs) == 1
 
 
+@pytest.mark.skipif(STACK != "newest", reason="slow")
+def test_a_compiled_model_gets_the_same_repairs():
+    samples = [Sample("qwen2_5_vl").text(2).image(2, 2).tokens(5, IMAGE, 6)]
+    model, expected = prepared("qwen2_5_vl", samples)
+    batch = collate(samples)
+    torch.compiler.reset()
+    # Tracing these two is slow, and not the point here.
+    model.model.visual.forward = torch.compiler.disable(model.model.visual.forward)
+    model.model.language_model.forward = torch.compiler.disable(model.model.language_model.forward)
+    assert_rows_match(torch.compile(model, backend="eager")(**batch).logits, batch["attention_mask"], expected)
+
+
+@pytest.mark.parametrize("family", families(*CORE))
+def test_blank_passes_change_nothing(family, monkeypatch):
+    """A stand-in for a sharded run in which another rank has both an image and a video."""
+    samples = [Sample(family).text(4), Sample(family).image(2, 2).tokens(VIDEO), Sample(family).video(2, 1, 2).text(1)]
+    (model, expected), passes = prepared(family, samples), []
+    monkeypatch.setattr(ranks, "tower_is_shared", lambda model: True)
+    monkeypatch.setattr(ranks, "_is_sharded", lambda tower: True)
+    monkeypatch.setattr(ranks, "_most_passes", lambda *_: 2)
+    model.model.visual.register_forward_pre_hook(lambda *_: passes.append(1))
+    for sample, alone in zip(samples, expected, strict=True):
+        torch.testing.assert_close(model(**collate([sample])).logits[0], alone, atol=1e-4, rtol=0)
+    assert len(passes) == 6
+
+
 def test_nothing_sticks_to_the_model():
     samples = mixed("qwen3_vl")
     model, expected = prepared("qwen3_vl", samples)
@@ -239,8 +268,7 @@ def test_nothing_sticks_to_the_model():
 def test_an_altered_release_is_left_alone(monkeypatch, name, altered, reason):
     model_class = type(model_of("qwen3_vl").model)
     monkeypatch.setattr(model_class, name, altered)
-    before = dict(vars(model_class))
     entries = {(entry.name, entry.target): entry for entry in rope_patch.apply().entries}
     assert entries["multimodal_positions", "qwen3_vl"].state == "skipped"
     assert reason in entries["multimodal_positions", "qwen3_vl"].detail
-    assert dict(vars(model_class)) == before
+    assert not any(hasattr(value, "_rope_patch_site") for value in vars(model_class).values())

@@ -4,6 +4,7 @@ import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
 import torch
 import transformers
@@ -190,3 +191,49 @@ def test_two_threads_take_turns_on_one_model(family):
     hook.remove()
     for samples, output in zip(requests, outputs, strict=True):
         assert_steps_match(model, samples, output)
+
+
+@pytest.mark.skipif(STACK != "newest", reason="older releases cannot do these with images")
+@pytest.mark.parametrize("options", [{"prompt_lookup_num_tokens": 2}, {"prefill_chunk_size": 5}], ids=str)
+def test_other_ways_to_decode(options):
+    model, samples = model_of("qwen3_vl"), [Sample("qwen3_vl").tokens(1, 2, 3).image(3, 3).tokens(1, 2)]
+    rope_patch.apply(strict=True)
+    assert_steps_match(model, samples, generate(model, collate(samples), **options))
+
+
+@pytest.mark.parametrize("method", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+@pytest.mark.skipif(STACK != "newest", reason="PEFT and transformers must agree on the cache")
+def test_generating_with_virtual_tokens_equals_one_forward(method):
+    model = peft.get_peft_model(model_of("qwen3_vl"), method(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
+    sample = Sample("qwen3_vl").text(2).image(3, 3).text(2)
+    rope_patch.apply(strict=True)
+    output = generate(model, collate([sample]))
+    expected = model(**collate([sample.tokens(*output.sequences[0, -STEPS:].tolist())])).logits[0, -STEPS - 1 : -1]
+    torch.testing.assert_close(torch.cat(output.logits), expected, atol=1e-3, rtol=0)
+
+
+def test_a_smaller_batch_of_embeddings_after_another_request():
+    model, sample = model_of("qwen3_vl"), Sample("qwen3_vl").text(5)
+    expected = logits_alone(model, sample)
+    rope_patch.apply(strict=True)
+    another_request(model, "qwen3_vl")
+    embeddings = model.get_input_embeddings()(collate([sample])["input_ids"])
+    torch.testing.assert_close(model(inputs_embeds=embeddings).logits[0], expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("images", [True, False])
+def test_rows_picked_out_of_a_cache_by_hand(images):
+    model, sample = model_of("qwen3_vl"), Sample("qwen3_vl").text(2)
+    batch = collate([sample.image(2, 2) if images else sample] * 2)
+    expected = logits_alone(model, sample.tokens(11))[-1]
+    rope_patch.apply(strict=True)
+    cache, ids = cache_of(model(**batch, use_cache=True)), torch.tensor([[11]], device=DEVICE)
+    for layer in cache.layers:
+        layer.keys, layer.values = layer.keys[:1], layer.values[:1]
+    if images:
+        with pytest.raises(rope_patch.RopePatchError, match="filled with 2 rows, but this call has 1"):
+            model(input_ids=ids, past_key_values=cache)
+    else:
+        torch.testing.assert_close(
+            model(input_ids=ids, past_key_values=cache).logits[0, 0], expected, atol=1e-3, rtol=0
+        )

@@ -38,7 +38,7 @@ def gradients_by_rank(tmp_path_factory):
 def test_gradients_equal_those_of_one_process(gradients_by_rank, case, tmp_path):
     rope_patch.apply(strict=True)
     expected = ranks.gradients_of_one_step(*case, str(tmp_path))
-    assert all(gradient.any() for name, gradient in expected.items() if name.endswith(("qkv.weight", "q_norm.weight")))
+    assert all(gradient.any() for name, gradient in expected.items() if ".qkv." in name or ".q_norm." in name)
     for engine in ("ddp", "fsdp2"):
         # With or without the plugin, TRL's fused head leaves this gradient unreduced in SFT under FSDP2.
         names = expected.keys() - ({"lm_head.weight"} if (engine, case[0]) == ("fsdp2", "sft") else set())

@@ -8,7 +8,7 @@ from rope_patch import _notices
 
 def images_of(row: Mapping[str, Any]) -> list[Any]:
     images = row["images"] if "images" in row else [row.get("image")]
-    return [image for image in images or () if image is not None]
+    return [] if images is None else [image for image in images if image is not None]
 
 
 def note_rows_with_none(rows: Sequence[Mapping[str, Any]]) -> bool:

@@ -34,7 +34,7 @@ def _keep_the_image_column(original: Function) -> Function:
 
 def _accept_rows_without_images(original: Function) -> Function:
     def collate(self: Any, examples: list[dict[str, Any]]) -> Any:
-        if not processor.is_patched(self.processor) or not examples[0].keys() & {"image", "images"}:
+        if not processor.is_patched(self.processor) or ("image" in examples[0]) == ("images" in examples[0]):
             return original(self, examples)
         note_rows_with_none(examples)
         others = [{key: value for key, value in row.items() if key != "image"} for row in examples]

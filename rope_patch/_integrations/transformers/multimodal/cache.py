@@ -5,6 +5,7 @@ and the next M-RoPE position are ahead of the next column. Plain text adds nothi
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -33,6 +34,9 @@ def recall(cache: Any, past: Any, batch: int) -> Tensor | None:
         return None
     rows = record.shape[1]
     if batch % rows:
+        # Someone has picked rows out of the layers by hand, which text survives.
+        if torch.equal(record[0], record[1]):
+            return None
         raise RopePatchError(
             f"The cache was filled with {rows} rows, but this call has {batch}. Choose its rows with "
             "cache.batch_select_indices, or start from an empty cache."
@@ -56,13 +60,19 @@ def remember(cache: Any, past: int, positions: Tensor, real: Tensor | None) -> N
     setattr(cache, _RECORD, record)
 
 
-def _rows(cache: Any, record: Tensor, indices: Any) -> Tensor:
-    return record[:, torch.as_tensor(indices, device=record.device)]
+def _select(cache: Any, record: Tensor, indices: Any) -> Tensor:
+    return record[:, indices.to(record.device) if isinstance(indices, Tensor) else indices]
+
+
+def _reorder(cache: Any, record: Tensor, order: Tensor) -> Tensor:
+    # As in `recall`, the rows may have been repeated or picked by hand since the record was made.
+    copies, rest = divmod(len(order), record.shape[1])
+    return record if rest else _select(cache, record, order // copies)
 
 
 _EDITS: dict[str, Callable[..., Tensor]] = {
-    "reorder_cache": _rows,
-    "batch_select_indices": _rows,
+    "reorder_cache": _reorder,
+    "batch_select_indices": _select,
     "batch_repeat_interleave": lambda cache, record, repeats: record.repeat_interleave(repeats, 1),
     "crop": lambda cache, record, *_: record[..., : int(cache.get_seq_length())],
     "reset": lambda cache, record: record[..., :0],
@@ -79,10 +89,10 @@ def follow_edits(cache_class: type, ledger: Ledger) -> None:
     """Make the record follow whatever is done to the cache's rows and columns."""
     for name, edit in _EDITS.items():
         if name in vars(cache_class):
-            ledger.wrap(cache_class, name, lambda original, edit=edit: _following(original, edit))  # type: ignore[misc]
+            ledger.wrap(cache_class, name, partial(_following, edit))
 
 
-def _following(original: Function, edit: Callable[..., Tensor]) -> Function:
+def _following(edit: Callable[..., Tensor], original: Function) -> Function:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
         if (record := getattr(self, _RECORD, None)) is not None:

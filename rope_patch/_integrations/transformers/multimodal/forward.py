@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,7 +56,7 @@ def build_forward(release: Release, original: Function) -> Function:
         else:
             positions = numbering.text_positions(chunk, release.pad, release.text_skips_padding, given)
             if eager and given is None:
-                _prepare_text(self, release, inputs, chunk, positions)
+                _prepare_text(self, release, chunk, positions)
         if not explicit and (given is not None or numbers_by_our_index(self)):
             # Only a caller's own ids can say where packed samples start, so only they make a text row.
             inputs["position_ids"] = positions[1:] if given is None else positions
@@ -116,9 +115,10 @@ def _holds_merged_features(inputs: dict[str, Any], chunk: Chunk) -> bool:
     return bool(chunk.past == 0 or (types is not None and types[:, -chunk.length :].any()))
 
 
-def _prepare_text(model: Any, release: Release, inputs: dict[str, Any], chunk: Chunk, positions: Tensor) -> None:
-    if numbering.stock_deltas_are_stale(model, release, chunk):
-        numbering.report_stale_deltas()
+def _prepare_text(model: Any, release: Release, chunk: Chunk, positions: Tensor) -> None:
+    # Given a mask, the later releases number every column of it, the cached ones too.
+    trips = not release.text_skips_padding and chunk.mask is not None
+    numbering.report_stale_deltas(model, release, chunk, stock_trips=trips)
     if release.text_skips_padding and chunk.length > 1:
         numbering.publish_deltas(model, release, chunk, positions)
 
@@ -157,7 +157,7 @@ def _features_match_placeholders(model: Any, release: Release, inputs: dict[str,
 
 def _slots_among_strays(inputs: dict[str, Any], layout: Layout, device: torch.device) -> Slots:
     slots = {
-        placed.blocks.modality: torch.from_numpy(np.ascontiguousarray(placed.slots)).to(device, non_blocking=True)
+        placed.blocks.modality: torch.from_numpy(placed.slots).to(device, non_blocking=True)
         for placed in layout.media
         if placed.strays and has_features(inputs, placed.blocks.modality)
     }

@@ -22,8 +22,8 @@ from rope_patch._integrations.transformers.multimodal.layout import (
 from rope_patch._integrations.transformers.multimodal.release import TYPES, Release, parameter_names
 from rope_patch._patching import Ledger
 from rope_patch._patching.ledger import Function
-from rope_patch._positions.media import MODALITIES, SECONDS, take
-from rope_patch._positions.slots import Placed
+from rope_patch._positions.media import MODALITIES, SECONDS, take, to_host
+from rope_patch._positions.slots import Placed, check_pixels
 
 _MEDIA_KEYS = (*(key for modality in MODALITIES for key in (modality.pixels, modality.grids)), SECONDS, ENCODED)
 
@@ -93,15 +93,20 @@ def _number_each_step(release: Release, original: Function) -> Function:
 
 def _encode_ahead(release: Release, original: Function) -> Function:
     """The newest releases run the tower before the first forward, and then throw the grids away."""
+    parameter_names(original, "model_kwargs")
 
     def prepare(self: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
         drop_empty(model_kwargs)
-        grids = {key: model_kwargs[key] for modality in MODALITIES if (key := modality.grids) in model_kwargs}
-        blanks = (
-            ranks.missing_passes(self.model, model_kwargs, self.device) if ranks.tower_is_shared(self.model) else {}
-        )
-        for blank in blanks.values():
-            self.model.get_image_features(*blank.values())
+        grids = {}
+        for modality in MODALITIES:
+            if (own := model_kwargs.get(modality.grids)) is not None:
+                grids[modality.grids] = own
+                # Where the caller gave position ids, nothing has checked these yet.
+                if (pixels := model_kwargs.get(modality.pixels)) is not None:
+                    check_pixels(pixels, modality, to_host([own])[0])
+        if ranks.tower_is_shared(self.model):
+            for blank in ranks.missing_passes(self.model, model_kwargs, self.device).values():
+                self.model.get_image_features(*blank.values())
         return {**original(self, model_kwargs), **grids}
 
     return prepare
@@ -176,7 +181,6 @@ def _number(model: Any, release: Release, inputs: dict[str, Any]) -> Tensor:
         positions = numbering.text_positions(chunk, release.pad, True)
         if chunk.length == 1:
             return positions
-        if numbering.stock_deltas_are_stale(model, release, chunk):
-            numbering.report_stale_deltas()
+        numbering.report_stale_deltas(model, release, chunk)
     numbering.publish_deltas(model, release, chunk, positions)
     return positions

@@ -25,7 +25,6 @@ class Layout:
     media: list[Placed]
     vision: Vision
     starts: Array | None
-    seconds: Array | None
 
 
 def encoded(inputs: Inputs, modality: Modality) -> Any:
@@ -80,12 +79,17 @@ def read_layout(
                     "depend on it. Pass on everything that the processor returns."
                 )
             continue
-        if not has_features(inputs, modality):
-            _mark_merged_features(tokens, modality, vision, from_embeddings=inputs.get("input_ids") is None)
+        if not has_features(inputs, modality) and not _find_merged_features(tokens, modality, vision):
+            if inputs.get("input_ids") is not None or not grids.size:
+                continue  # Grids with neither pixels nor placeholders are left over, and harmless.
+            raise RopePatchError(
+                f"inputs_embeds came with {modality.grids}, but nothing says which of its {host_ids.shape[1]} columns "
+                f"hold the {modality.name}s. Pass {TYPES} of the same length, or position_ids from get_rope_index."
+            )
         media.append(place(tokens, blocks_of(modality, grids, vision, seconds), vision))
         if (pixels := inputs.get(modality.pixels)) is not None:
-            check_pixels(pixels, media[-1])
-    return Layout(tokens, media, vision, host_starts, seconds)
+            check_pixels(pixels, modality, media[-1].blocks.grids, media[-1])
+    return Layout(tokens, media, vision, host_starts)
 
 
 def ids_from_embeddings(model: Any, vision: Vision, embeddings: Tensor) -> Tensor:
@@ -99,18 +103,16 @@ def ids_from_embeddings(model: Any, vision: Vision, embeddings: Tensor) -> Tenso
     return ids
 
 
-def _mark_merged_features(tokens: Tokens, modality: Modality, vision: Vision, from_embeddings: bool) -> None:
-    """Where the caller has put the features in place already, only the token types still say where they are."""
+def _find_merged_features(tokens: Tokens, modality: Modality, vision: Vision) -> bool:
+    """Where the caller has put the features in place already, only the token types may still say where they are."""
     token = vision.token(modality)
     if np.count_nonzero(tokens.ids == token):
-        return
-    if tokens.types is not None and tokens.types.shape == tokens.ids.shape:
-        tokens.ids = np.where(tokens.types == modality.token_type, token, tokens.ids)
-    elif from_embeddings:
-        raise RopePatchError(
-            f"inputs_embeds came with {modality.grids}, but nothing says which of its {tokens.ids.shape[1]} columns "
-            f"hold the {modality.name}s. Pass {TYPES} of the same length, or 3-row position_ids from get_rope_index."
-        )
+        return True
+    if tokens.types is None or tokens.types.shape != tokens.ids.shape:
+        return False
+    typed = tokens.types == modality.token_type
+    tokens.ids = np.where(typed, token, tokens.ids)
+    return bool(typed.any())
 
 
 def report_repairs(layout: Layout, release: Release) -> None:

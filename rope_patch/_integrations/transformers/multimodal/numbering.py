@@ -73,7 +73,7 @@ def text_positions(chunk: Chunk, pad: int, skip_padding: bool, given: Tensor | N
         positions = text.expand(4, -1, -1)
     if given is not None:
         # Ids that merely count on need the cache's delta. Any others have it already, or mean something else.
-        counting = (given == text) | (given == columns)
+        counting = ((given == text) | (given == columns)) & (positions[1] != text)
         return torch.where((counting if real is None else counting | ~real).all(1, keepdim=True), positions, given)
     return positions if real is None else positions.masked_fill(~real, pad)
 
@@ -104,16 +104,23 @@ def publish_deltas(model: Any, release: Release, chunk: Chunk, positions: Tensor
     model.rope_deltas = following - _counted_tokens(release, chunk, chunk.length)
 
 
-def stock_deltas_are_stale(model: Any, release: Release, chunk: Chunk) -> bool:
-    """Whether stock would have numbered this text with the deltas of another request. Costs a host sync."""
+def report_stale_deltas(model: Any, release: Release, chunk: Chunk, *, stock_trips: bool = False) -> None:
+    """Count a chunk of text that stock would number wrongly from the model's `rope_deltas`. May cost a host sync.
+
+    Args:
+        stock_trips: Whether stock fails here even with the right deltas.
+    """
     stock = getattr(model, "rope_deltas", None)
     ahead = recall(chunk.cache, chunk.past, chunk.batch)
     if stock is None or ahead is None:
-        return False
-    if chunk.batch % len(stock):
-        return True
-    stock = stock.to(chunk.device).repeat_interleave(chunk.batch // len(stock), 0)
-    return bool((stock + _counted_tokens(release, chunk, 0) != ahead[1] + chunk.past).any())
+        return
+    if not stock_trips and chunk.batch % len(stock) == 0:
+        stock = stock.to(chunk.device).repeat_interleave(chunk.batch // len(stock), 0)
+        if (stock + _counted_tokens(release, chunk, 0) == ahead[1] + chunk.past).all():
+            return
+    _notices.repaired(
+        "stale_deltas", "the rope_deltas kept on the model did not fit a cached request. The cache's own are used."
+    )
 
 
 def _counted_tokens(release: Release, chunk: Chunk, columns: int) -> Any:
@@ -122,9 +129,3 @@ def _counted_tokens(release: Release, chunk: Chunk, columns: int) -> Any:
         return chunk.past + columns
     mask = chunk.mask[:, : chunk.mask.shape[1] - chunk.length + columns].to(chunk.device)
     return chunk.past + columns - (mask == 0).sum(1, keepdim=True)
-
-
-def report_stale_deltas() -> None:
-    _notices.repaired(
-        "stale_deltas", "the model's rope_deltas were those of another request. The cache's own are used."
-    )

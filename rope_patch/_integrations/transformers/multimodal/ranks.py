@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from rope_patch import _notices
+from rope_patch._integrations.transformers.multimodal.layout import ENCODED
 from rope_patch._positions.media import MODALITIES, Modality
 
 
@@ -22,12 +23,14 @@ def missing_passes(model: Any, inputs: dict[str, Any], device: torch.device) -> 
     absent = [modality for modality in MODALITIES if inputs.get(modality.pixels) is None]
     own = len(MODALITIES) - len(absent)
     missing = absent[: max((_most_passes(model, own, device) if _is_sharded(model.visual) else 1) - own, 0)]
-    if missing:
-        _notices.repaired(
-            "idle_tower",
-            "this rank has no image or video where others may, so a blank one keeps its vision tower in step. "
-            "It adds nothing to outputs or gradients.",
-        )
+    # A caller who brings the tower's output has taken charge of running it.
+    if not missing or inputs.get(ENCODED):
+        return {}
+    _notices.repaired(
+        "idle_tower",
+        "this rank has no image or video where others may, so a blank one keeps its vision tower in step. "
+        "It adds nothing to outputs or gradients.",
+    )
     return {modality: _blank(model.config.vision_config, modality, device) for modality in missing}
 
 

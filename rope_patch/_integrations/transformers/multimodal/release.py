@@ -43,22 +43,21 @@ class Release:
         self.deltas_count_padding = delta != expected_delta
 
     def vision(self, config: Any) -> Vision:
-        # Reading a config's attribute is slow enough to show on a short row.
-        own, tower = vars(config), vars(vars(config)["vision_config"])
+        tower = config.vision_config
         return Vision(
-            own["image_token_id"],
-            own["video_token_id"],
-            own.get("vision_start_token_id"),
-            own.get("vision_end_token_id"),
-            tower["spatial_merge_size"],
+            config.image_token_id,
+            config.video_token_id,
+            getattr(config, "vision_start_token_id", None),
+            getattr(config, "vision_end_token_id", None),
+            tower.spatial_merge_size,
             self._video_time,
-            tower["tokens_per_second"] if self._video_time == "seconds" else 1,
+            tower.tokens_per_second if self._video_time == "seconds" else 1,
         )
 
     def _stock_is_right(self, modality: Modality, grid: tuple[int, ...], seconds: float, rate: float) -> bool:
         try:
             positions, _, expected, _ = self._compare(modality, grid, seconds, rate)
-        except (RuntimeError, StopIteration):
+        except Exception:  # the answer only decides on a notice, so it must never stop a run
             return False
         return torch.equal(positions[..., 1:], expected[..., 1:])
 
