@@ -107,6 +107,6 @@ def _owners_by_ids(tokens: Tokens, modality: Modality, grids: Array) -> Iterator
     for token in candidates[occurrences >= blocks.sizes.sum()]:
         rows, columns, lengths = runs(tokens.ids == token)
         row, column, length = (part[lengths.argmax()] for part in (rows, columns, lengths))
-        markers = tokens.ids[row].take([column - 1, column + length], mode="clip")
-        if (placed := try_to_place(tokens, blocks, Vision(token, token, *markers, merge=_MERGE))) is not None:
+        start, end = tokens.ids[row].take([column - 1, column + length], mode="clip")
+        if (placed := try_to_place(tokens, blocks, Vision(token, token, start, end, _MERGE))) is not None:
             yield tuple(placed.item_starts()[0].tolist())
