@@ -43,7 +43,8 @@ def largest_errors(tmp_path, monkeypatch, family, shapes, settings, completion=N
         report_to="none", save_strategy="no", unsloth_grpo_mini_batch=2, **settings,
     )  # fmt: skip
     trainer = GRPOTrainer(model, training.sum_of_ids, arguments, data.dataset(), processing_class=processor)
-    trainer.accelerator.native_amp &= ON_GPU  # Unsloth turns bf16 on by itself
+    if not ON_GPU:  # Unsloth turns bf16 on by itself
+        monkeypatch.setattr(torch, "set_autocast_enabled", lambda *_: None)
     if completion:
         training.complete_with(model, lambda prompt, row: completion)
 

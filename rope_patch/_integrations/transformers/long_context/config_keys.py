@@ -14,7 +14,7 @@ from rope_patch._registry import FAMILIES
 def install(configuration_utils: ModuleType, ledger: Ledger) -> None:
     base = getattr(configuration_utils, "PreTrainedConfig", None) or require(configuration_utils, "PretrainedConfig")
     if hasattr(base, "convert_rope_params_to_dict"):
-        ledger.wrap(base, "convert_rope_params_to_dict", _keep_theta)
+        ledger.wrap(base, "__post_init__" if hasattr(base, "__post_init__") else "__init__", _keep_theta)
     else:
         ledger.wrap(base, "__init__", _read_rope_parameters)
 
@@ -23,19 +23,19 @@ def _is_known(config: Any) -> bool:
     return config.model_type.removesuffix("_text") in FAMILIES
 
 
-def _keep_theta(convert: Function) -> Function:
+def _keep_theta(init: Function) -> Function:
     """Transformers 5 lets ``rope_scaling``, which model cards tell people to add, replace all of ``rope_parameters``."""
 
-    def converted(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def initialise(self: Any, *args: Any, **kwargs: Any) -> Any:
         saved, added = getattr(self, "rope_parameters", None), kwargs.get("rope_scaling")
         if saved and added and _is_known(self):
             lost = {key: saved[key] for key in LAYOUT_KEYS if key in saved and key not in added and key not in kwargs}
             if lost:
                 kwargs["rope_scaling"] = {**lost, **added}
                 _notices.repaired("config_keys", f"the config's rope_scaling would have dropped {lost}. That is kept.")
-        return convert(self, *args, **kwargs)
+        return init(self, *args, **kwargs)
 
-    return converted
+    return initialise
 
 
 def _read_rope_parameters(init: Function) -> Function:
