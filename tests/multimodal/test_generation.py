@@ -136,6 +136,22 @@ def test_manual_steps_follow_their_own_cache(family, images):
     assert rope_patch.status().repairs["stale_deltas"] >= 2
 
 
+@pytest.mark.skipif(STACK != "newest" and DEVICE == "cpu", reason="slow")
+def test_a_manual_step_compiles_whole():
+    model, sample, graphs = model_of("qwen3_vl"), Sample("qwen3_vl").image(3, 3).text(2), []
+    batch = collate([sample])
+    expected = logits_alone(model, sample.tokens(11, 12, 13))[-3:]
+    rope_patch.apply(strict=True)
+    cache = transformers.StaticCache(config=model.config, max_cache_len=32)
+    model(**batch, past_key_values=cache)
+    torch.compiler.reset()
+    step = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(1) or graph)
+    for token, logits in zip((11, 12, 13), expected, strict=True):
+        output = step(input_ids=torch.tensor([[token]], device=DEVICE), past_key_values=cache)
+        torch.testing.assert_close(output.logits[0, 0], logits, atol=1e-3, rtol=0)
+    assert len(graphs) == 1
+
+
 def test_2d_ids_that_hold_the_delta_already_do_not_get_it_twice():
     model, sample = model_of("qwen3_vl"), Sample("qwen3_vl").image(3, 3).text(2)
     batch, position = collate([sample]), torch.tensor([[sample.following]], device=DEVICE)

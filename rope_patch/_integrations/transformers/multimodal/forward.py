@@ -32,10 +32,10 @@ def build_forward(release: Release, original: Function) -> Function:
     prepare_media, finish, pad_passes = map(torch.compiler.disable, (_prepare_media, _finish, _pad_passes))
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        inputs = {**dict(zip(names, args)), **kwargs}  # noqa: B905
+        inputs = dict(zip(names, args, strict=False), **kwargs)
         tokens = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
         given = inputs.get("position_ids")
-        if tokens is None or tokens.shape[1] == 0 or tokens.is_meta:
+        if tokens is None or tokens.shape[1] == 0 or tokens.is_meta or not numbers_by_our_index(self):
             return original(self, **inputs)
         if emptied := drop_empty(inputs):
             _check_needs_none(self, release, inputs, emptied)
@@ -57,7 +57,7 @@ def build_forward(release: Release, original: Function) -> Function:
             positions = numbering.text_positions(chunk, release.pad, release.text_skips_padding, given)
             if eager and given is None:
                 _prepare_text(self, release, chunk, positions)
-        if not explicit and (given is not None or numbers_by_our_index(self)):
+        if not explicit:
             # Only a caller's own ids can say where packed samples start, so only they make a text row.
             inputs["position_ids"] = positions[1:] if given is None else positions
         if ranks.tower_is_shared(self):
@@ -93,7 +93,7 @@ def build_get_placeholder_mask(original: Function) -> Function:
 
 def numbers_by_our_index(model: Any) -> bool:
     """False where a subclass or another patcher has its own idea of positions, which is then left to apply."""
-    if torch.compiler.is_compiling() or hasattr(model.get_rope_index, "_rope_patch_site"):
+    if hasattr(model.get_rope_index, "_rope_patch_site"):
         return True
     _notices.say_once("own_rope_index", f"{type(model).__name__} has its own get_rope_index, which is left in charge.")
     return False
