@@ -74,7 +74,7 @@ def test_yarn_never_replaces_another_scaling():
     llama3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     model = tiny_model("llama", rope_parameters=llama3)
     config = model.config.to_dict()
-    with pytest.raises(RopePatchError, match="llama3.* cannot be turned into YaRN"):
+    with pytest.raises(RopePatchError, match=r"llama3.* cannot be turned into YaRN"):
         rope_patch.apply(model, max_seq_length=8192, scaling="yarn")
     assert model.config.to_dict() == config
 

@@ -4,17 +4,16 @@ import pytest
 import torch
 
 import rope_patch
+from tests.support.kernels import count_launches
 from tests.support.stack import families
 from tests.unsloth.models import YARN, error, load_vision, logits, positions, save, stock, tokens
-from tests.unsloth.session import DEVICE, ON_GPU, unsloth
-
-pytestmark = pytest.mark.skipif(unsloth.__version__ < "2026", reason="its transformers predates these families")
+from tests.unsloth.session import DEVICE, ON_GPU
 
 TOLERANCE = 0.06 if ON_GPU else 1e-4
 
 
 @pytest.mark.parametrize("family", families("qwen2_5_vl", "qwen3_vl", "qwen3_5"))
-def test_applied_after_loading(tmp_path, monkeypatch, kernel_calls, family):
+def test_applied_after_loading(tmp_path, monkeypatch, triton_backend, family):
     from tests.multimodal import reference
 
     monkeypatch.setattr(reference, "DEVICE", DEVICE)
@@ -27,13 +26,13 @@ def test_applied_after_loading(tmp_path, monkeypatch, kernel_calls, family):
 
     samples = [reference.Sample(family).text(length).image(2, length).text(2) for length in (1, 3)]
     batch = reference.collate(samples)
-    with torch.no_grad():
+    with torch.no_grad(), count_launches() as launches:
         actual = model(**batch).logits
         errors = [
             error(row[-len(sample.ids) :], reference.logits_alone(alone, sample))
             for row, sample in zip(actual, samples, strict=True)
         ]
-    assert set(kernel_calls) == ({"rope"} if family == "qwen2_5_vl" else {"rope", "qk_norm_rope"})
+    assert "rope" in launches and ("norm_rope" in launches) == (family != "qwen2_5_vl")
 
     ids = tokens(10)
     packed = logits(model, ids, position_ids=torch.cat([positions(0, 6), positions(0, 4)], 1))

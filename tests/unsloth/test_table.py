@@ -22,12 +22,13 @@ from tests.unsloth.models import (
 from tests.unsloth.session import ON_GPU, unsloth
 
 
-def test_table_grows_up_front(tmp_path):
+def test_table_grows_up_front(tmp_path, caplog):
     rope_patch.apply(strict=True)
     model = load(save(tmp_path, limit=100_000), 40_000)
     assert table_rows(model) >= 40_000
     rope_patch.apply(model, max_seq_length=70_000)
     assert table_rows(model) >= 70_000
+    assert "Unsloth cuts inputs at 40,000 tokens" in caplog.text
 
 
 def test_growth_is_geometric(tmp_path):
@@ -119,7 +120,7 @@ def test_report_says_who_runs_the_layers(tmp_path):
 
 def test_a_release_that_keeps_its_table_otherwise_is_reported(monkeypatch):
     monkeypatch.delattr(unsloth.models.llama.LlamaRotaryEmbedding, "_set_cos_sin_cache")
-    with pytest.raises(rope_patch.RopePatchError, match="unsloth_rotary_table.*has no _set_cos_sin_cache"):
+    with pytest.raises(rope_patch.RopePatchError, match=r"unsloth_rotary_table.*has no _set_cos_sin_cache"):
         rope_patch.apply(strict=True)
 
 

@@ -51,8 +51,11 @@ def decoders(model: torch.nn.Module) -> list[Any]:
 def take_charge(decoder: Any) -> tables.Plan:
     """Follow the config from now on, and grow the tables to `max_seq_length` before training fills the memory."""
     plan = tables.adopt(decoder)
-    unsloth_length, length = getattr(decoder, "max_seq_length", None) or 1, engine.settings.max_seq_length or 1
-    tables.provide(decoder.rotary_emb, plan, max(unsloth_length, length), None)
+    cut_at, longest = getattr(decoder, "max_seq_length", None), engine.settings.max_seq_length
+    tables.provide(decoder.rotary_emb, plan, max(cut_at or 1, longest or 1), None)
+    if cut_at and longest and cut_at < longest:
+        message = f"Unsloth cuts inputs at {cut_at:,} tokens. Pass max_seq_length={longest} to from_pretrained as well."
+        _notices.say_once("unsloth_max_seq_length", message)
     return plan
 
 
@@ -130,8 +133,7 @@ def _ready_tables(decoder: Any, inputs: Mapping[str, Any]) -> None:
     if (plan := tables.plan_of(rotary)) is None:  # loaded before `apply`, or copied
         loading.settle_scaling(decoder.config)
         plan = take_charge(decoder)
-    if engine.settings.max_seq_length is not None and "length_warning" not in engine.settings.skip:
-        warn_if_uncovered(decoder.config, engine.settings.max_seq_length)
+    warn_if_uncovered(decoder.config)
     cached = _cached_length(inputs.get("past_key_values"))
     length = cached + _token_count(inputs)
     reach = length if inputs.get("position_ids") is None else _reach(inputs["position_ids"])
@@ -141,7 +143,8 @@ def _ready_tables(decoder: Any, inputs: Mapping[str, Any]) -> None:
     regime = plan.scaling.regime(reach)
     if regime is not None:
         _notices.repaired("unsloth_scaling", f"Unsloth does not rescale {plan.scaling} with the length. It does now.")
-    tables.provide(rotary, plan, max(reach, length + (_DECODE_SLACK if cached else 0)), regime)
+    rows = max(reach, length + (_DECODE_SLACK if cached else 0), engine.settings.max_seq_length or 0)
+    tables.provide(rotary, plan, rows, regime)
 
 
 def _unsloth_grows_to(decoder: Any) -> int:

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from rope_patch import _notices, ops
-from rope_patch._integrations.unsloth.takeover import has_taken_over
 from rope_patch._integrations.unsloth.kernels import Pair, rows_for
+from rope_patch._integrations.unsloth.takeover import has_taken_over
 from rope_patch._patching import Ledger, NotNeeded, require
 from rope_patch._patching.ledger import Function
 from rope_patch._registry import Family
+
+_LLAMA = "unsloth.models.llama"
 
 
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
@@ -25,9 +27,6 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     # `__call__` outlasts the forwards that each load puts in.
     ledger.wrap(require(modeling, family.class_name(family.attention)), "__call__", _look_up_positions)
     ledger.wrap(require(modeling, family.class_name(family.text_model)), "__call__", _screen_positions)
-
-
-_LLAMA = "unsloth.models.llama"
 
 
 def _rotate(q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Pair:

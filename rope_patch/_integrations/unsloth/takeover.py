@@ -75,7 +75,7 @@ def _install(patch: Patch, family: Family, modeling: ModuleType, ledger: Ledger)
     if generated is None or getattr(generated, attention, None) is not require(modeling, attention):
         patch.install(modeling, ledger)
         return
-    with _bodies_in_view(generated):
+    with _passing_for(modeling, generated):
         patch.install(modeling, _Mirroring(ledger, modeling, generated))
     if patch.name == "multimodal_positions":
         _patch_the_class_looked_up_earlier(family, modeling, ledger)
@@ -96,9 +96,11 @@ class _Mirroring(Ledger):
 
 
 @contextlib.contextmanager
-def _bodies_in_view(generated: ModuleType) -> Iterator[None]:
-    """A generated forward only calls ``<Class>_forward``. Installers that read a forward must see that one."""
+def _passing_for(modeling: ModuleType, generated: ModuleType) -> Iterator[None]:
+    """Let installers check the generated forwards as they would upstream's, from which they were made."""
     links = Ledger()
+    links.replace(generated, "__name__", modeling.__name__)
+    # A generated forward only calls `<Class>_forward`, which has the body.
     for name, body in vars(generated).items():
         if name.endswith("_forward") and (owner := getattr(generated, name.removesuffix("_forward"), None)):
             forward = inspect.unwrap(owner.forward) if isinstance(owner, type) else None

@@ -31,5 +31,4 @@ def prepare(model: torch.nn.Module, *, yarn: bool) -> None:
     for decoder in decoders:
         if yarn:
             length.set_yarn(decoder, longest)
-        elif "length_warning" not in engine.settings.skip:
-            length.warn_if_uncovered(decoder.config, longest)
+        length.warn_if_uncovered(decoder.config)

@@ -24,7 +24,7 @@ def _is_known(config: Any) -> bool:
 
 
 def _keep_theta(init: Function) -> Function:
-    """Transformers 5 lets ``rope_scaling``, which model cards tell people to add, replace all of ``rope_parameters``."""
+    """Transformers 5 lets ``rope_scaling``, which model cards say to add, replace all of ``rope_parameters``."""
 
     def initialise(self: Any, *args: Any, **kwargs: Any) -> Any:
         saved, added = getattr(self, "rope_parameters", None), kwargs.get("rope_scaling")

@@ -13,8 +13,8 @@ from rope_patch._patching import Ledger, Unsupported, require
 from rope_patch._patching.ledger import Function
 from rope_patch._registry import Family
 
-# The length whose frequencies stock would be holding, which tells whether it would have been wrong.
-_stock_length: "weakref.WeakKeyDictionary[torch.nn.Module, int]" = weakref.WeakKeyDictionary()
+# Copies that do keep their history, and so tell when stock would have been wrong.
+_as_on_stock: "weakref.WeakKeyDictionary[torch.nn.Module, torch.nn.Module]" = weakref.WeakKeyDictionary()
 
 
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
@@ -23,7 +23,7 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     if missing := state.difference(inspect.unwrap(rotary.__init__).__code__.co_names):
         raise Unsupported(f"{rotary.__name__} no longer keeps {', '.join(sorted(missing))}")
     ledger.wrap(rotary, "forward", _without_history)
-    ledger.on_undo(_stock_length.clear)
+    ledger.on_undo(_as_on_stock.clear)
 
 
 def _without_history(forward: Function) -> Function:
@@ -31,26 +31,27 @@ def _without_history(forward: Function) -> Function:
         if "dynamic" not in self.rope_type:
             return forward(self, *args, **kwargs)
         # Upstream's own update runs on a copy, which also keeps threads out of each other's way.
-        scratch = copy.copy(self)
-        scratch._buffers = dict(self._buffers)
-        if self.max_seq_len_cached > self.original_max_seq_len:
-            scratch.inv_freq = self.original_inv_freq.to(self.inv_freq.device)
-            scratch.max_seq_len_cached = self.original_max_seq_len
-        tables = forward(scratch, *args, **kwargs)
+        fresh = _copy(self)
+        # Some releases note the length under a prefixed name.
+        if any(
+            held > self.original_max_seq_len for name, held in vars(self).items() if name.endswith("seq_len_cached")
+        ):
+            fresh.inv_freq = self.original_inv_freq.to(self.inv_freq.device, copy=True)
+            fresh.max_seq_len_cached = self.original_max_seq_len
+        tables = forward(fresh, *args, **kwargs)
         if not torch.compiler.is_compiling():
-            _compare_with_stock(self, kwargs["position_ids"] if "position_ids" in kwargs else args[1])
+            stock = _as_on_stock.get(self)
+            if stock is None or stock.inv_freq.device != fresh.inv_freq.device:
+                stock = _as_on_stock[self] = _copy(self)
+            if not torch.equal(forward(stock, *args, **kwargs)[0], tables[0]):
+                message = "dynamic NTK would have kept a longer call's frequencies. Each call gets its own."
+                _notices.repaired("dynamic_ntk", message)
         return tables
 
     return stateless
 
 
-def _compare_with_stock(rotary: Any, position_ids: torch.Tensor) -> None:
-    length, held = int(position_ids.max()) + 1, _stock_length.get(rotary, int(rotary.max_seq_len_cached))
-    if rotary.original_max_seq_len <= length < held:
-        _notices.repaired(
-            "dynamic_ntk",
-            f"dynamic NTK scaling would have given these {length:,} positions the frequencies of an earlier call "
-            f"of {held:,}. Each call now gets its own.",
-        )
-    else:
-        _stock_length[rotary] = max(length, rotary.original_max_seq_len)
+def _copy(rotary: Any) -> Any:
+    twin = copy.copy(rotary)
+    twin._buffers = dict(rotary._buffers)
+    return twin

@@ -20,8 +20,8 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
 
     def build(forward: Function) -> Function:
         def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling() and engine.settings.max_seq_length is not None:
-                warn_if_uncovered(self.config, engine.settings.max_seq_length)
+            if not torch.compiler.is_compiling():
+                warn_if_uncovered(self.config)
             return forward(self, *args, **kwargs)
 
         return checked
@@ -35,7 +35,9 @@ def text_models(model: torch.nn.Module) -> list[Any]:
     return [module for module in model.modules() if names.intersection(cls.__name__ for cls in type(module).__mro__)]
 
 
-def warn_if_uncovered(config: Any, length: int) -> None:
+def warn_if_uncovered(config: Any) -> None:
+    if (length := engine.settings.max_seq_length) is None or "length_warning" in engine.settings.skip:
+        return
     if length > text_config(config).max_position_embeddings and length > (now := read_scaling(config)).covered_length:
         _notices.say_once(
             "max_seq_length",

@@ -80,7 +80,7 @@ def _restore(rotary: Any) -> None:
     with torch.inference_mode(False):
         for name in _NAMES:
             kept = getattr(rotary, name, None)
-            if kept is None or kept.requires_grad:
+            if kept is None or isinstance(kept, torch.nn.Parameter):
                 continue
             exact = _exact_before_rounding(rotary, kept.float().cpu())
             if exact is not None:
@@ -94,7 +94,7 @@ def _restore(rotary: Any) -> None:
 def _exact_before_rounding(rotary: Any, kept: torch.Tensor) -> torch.Tensor | None:
     """The model's own frequencies if `kept` is those, rounded. Any other values were put there on purpose."""
     narrow = [torch.finfo(dtype) for dtype in _NARROW if torch.equal(kept, kept.to(dtype).float())]
-    if not narrow:
+    if not narrow or type(rotary) not in _guarded:  # a subclass may be built from other arguments
         return None
     with torch.device("cpu"):
         if hasattr(rotary, "config"):
