@@ -160,9 +160,8 @@ def _launch(
     is_backward: bool,
 ) -> None:
     batch, seq, q_heads, dim = inputs[0].shape
-    k_heads, rotary = inputs[1].shape[2], cos.shape[2]
-    plain = dim - rotary
-    cos, sin, table_b, table_s = layout.tables(cos, sin)
+    cos, sin, (rotary, table_b, table_s) = layout.tables(cos, sin)
+    k_heads, plain = inputs[1].shape[2], dim - rotary
     # A tensor with no channels is never read, and its strides say nothing.
     steps = [step for tensor in inputs for step in (tensor.stride() if tensor.shape[3] else (0, 0, 0, 1))]
     align = layout.alignment(plain, rotary, value, table_b, table_s, *steps[0::4], *steps[1::4], *steps[2::4])

@@ -48,7 +48,8 @@ class Kernel:
         key = (device, constants, warps, *[tensor.dtype for tensor in tensors], *[at & 15 for at in addresses])
         compiled = self._compiled.get(key)
         if compiled is not None:
-            compiled[programs, 1, 1](*addresses, *scalars, *constants)
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            compiled[programs, 1, 1](*addresses, *scalars, *constants, stream=stream)
             return
         compiled = self._bind_and_launch(programs, (*tensors, *scalars, *constants), warps)
         if _CAN_RELAUNCH:

@@ -6,35 +6,25 @@ import torch
 import triton
 import triton.language as tl
 
-Strides = tuple[int, int, int, int]
+Strides = tuple[int, ...]
 
 
-def sizes(x: torch.Tensor, heads_first: bool) -> tuple[int, int, int, int]:
-    """Batch, sequence, heads and channels, whichever way round the middle two are."""
-    batch, first, second, channels = x.shape
-    return (batch, second, first, channels) if heads_first else (batch, first, second, channels)
+def tokens_first(axes: tuple[int, ...], heads_first: bool) -> tuple[int, ...]:
+    """Sizes or strides in the order batch, sequence, heads, channels. Its own inverse."""
+    return (axes[0], axes[2], axes[1], axes[3]) if heads_first else axes
 
 
-def strides(x: torch.Tensor, heads_first: bool) -> Strides:
-    batch, first, second, channel = x.stride()
-    return (batch, second, first, channel) if heads_first else (batch, first, second, channel)
+def packed(seq: int, heads: int, channels: int, heads_first: bool) -> Strides:
+    """Strides of an output that is [batch, seq, heads, channels] in memory, which is how attention kernels like it."""
+    return tokens_first((seq * heads * channels, heads * channels, channels, 1), heads_first)
 
 
-def new_tokens(like: torch.Tensor, batch: int, seq: int, heads: int, channels: int, heads_first: bool) -> torch.Tensor:
-    """An output that is [batch, seq, heads, channels] in memory, which is how attention kernels like it."""
-    if not heads_first:
-        return like.new_empty(batch, seq, heads, channels)
-    token = heads * channels
-    return like.new_empty_strided((batch, heads, seq, channels), (seq * token, channels, token, 1))
-
-
-def tables(cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int, int]:
-    """cos and sin on one pair of strides, for the batch and the sequence."""
-    steps = cos.stride()
+def tables(cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, tuple[int, int, int]]:
+    """cos and sin on the same strides; then their width, and their strides for the batch and the sequence."""
+    (rows, seq, width), steps = cos.shape, cos.stride()
     if steps != sin.stride() or steps[2] != 1:
-        cos, sin = cos.contiguous(), sin.contiguous()
-        steps = (cos.shape[1] * cos.shape[2], cos.shape[2], 1)
-    return cos, sin, steps[0] if cos.shape[0] > 1 else 0, steps[1]
+        cos, sin, steps = cos.contiguous(), sin.contiguous(), (seq * width, width, 1)
+    return cos, sin, (width, steps[0] if rows > 1 else 0, steps[1])
 
 
 def alignment(*offsets: int) -> int:

@@ -4,6 +4,7 @@ Each channel becomes ``x * cos + partner * signed_sin``. Channels that do not ro
 """
 
 import functools
+from typing import NamedTuple
 
 import torch
 import triton
@@ -11,7 +12,7 @@ import triton.language as tl
 
 from rope_patch._kernels import layout
 from rope_patch._kernels.launch import Kernel
-from rope_patch._kernels.layout import load_heads, token_start
+from rope_patch._kernels.layout import Strides, load_heads, token_start
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -159,15 +160,34 @@ def _norm_gradient(
 TUNE: dict[str, tuple[int, int]] = {"rotate": (2048, 4), "norm": (2048, 4), "grad": (1024, 4), "trained": (1024, 4)}
 
 
-@functools.cache
-def _tiling(q_heads: int, k_heads: int, dim: int, kind: str) -> tuple[tuple[int, ...], int]:
-    """The kernels' first six constants, and the number of warps."""
+class _Plan(NamedTuple):
+    tokens: int
+    out_strides: tuple[Strides, Strides]
+    # The kernels' arguments from `seq` to the last stride, and from Q_HEADS to DENSE.
+    scalars: tuple[int, ...]
+    constants: tuple[int, ...]
+    warps: int
+
+
+# Every layer of a model asks for the same plan, and short inputs are bound by the host.
+@functools.lru_cache(256)
+def _plan(
+    kind: str, heads_first: bool, q_shape: torch.Size, k_shape: torch.Size, table: tuple[int, ...], *strides: Strides
+) -> _Plan:
+    batch, seq, q_heads, dim = layout.tokens_first(q_shape, heads_first)
+    k_heads, (rotary, table_b, table_s) = layout.tokens_first(k_shape, heads_first)[2], table
+    steps = [step for each in strides for step in layout.tokens_first(each, heads_first)]
+    align = layout.alignment(dim, *table, *steps[0::4], *steps[1::4], *steps[2::4])
     tile, warps = TUNE[kind]
     block_d = layout.block(dim)
-    most = max(tile // block_d, 1)
-    q_block, k_block = min(layout.block(q_heads), most), min(layout.block(k_heads), most)
-    warps = max(min(warps, max(q_block, k_block) * block_d // 256), 1)
-    return (q_heads, k_heads, q_block, k_block, dim, block_d), warps
+    q_block, k_block = (min(layout.block(heads), max(tile // block_d, 1)) for heads in (q_heads, k_heads))
+    return _Plan(
+        batch * seq,
+        (layout.packed(seq, q_heads, dim, heads_first), layout.packed(seq, k_heads, dim, heads_first)),
+        (seq, table_b, table_s, *steps),
+        (q_heads, k_heads, q_block, k_block, dim, block_d, rotary, align, set(steps[3::4]) == {1}),
+        max(min(warps, max(q_block, k_block) * block_d // 256), 1),
+    )
 
 
 def rotate(
@@ -183,20 +203,16 @@ def rotate(
     offset: float = 0.0,
 ) -> Pair:
     """Rotate q and k, after the norm if there are `weights`. With `transpose`, this is plain RoPE's backward."""
-    batch, seq, q_heads, dim = layout.sizes(q, heads_first)
-    k_heads, rotary = k.shape[1 if heads_first else 2], cos.shape[2]
-    q_out = layout.new_tokens(q, batch, seq, q_heads, dim, heads_first)
-    k_out = layout.new_tokens(k, batch, seq, k_heads, dim, heads_first)
-    cos, sin, table_b, table_s = layout.tables(cos, sin)
-    q_steps, k_steps = layout.strides(q, heads_first), layout.strides(k, heads_first)
-    align = layout.alignment(dim, rotary, table_b, table_s, *q_steps[:3], *k_steps[:3])
-    tiling, warps = _tiling(q_heads, k_heads, dim, "rotate" if weights is None else "norm")
+    cos, sin, table = layout.tables(cos, sin)
+    q_shape, k_shape = q.shape, k.shape
+    plan = _plan("rotate" if weights is None else "norm", heads_first, q_shape, k_shape, table, q.stride(), k.stride())
+    q_out, k_out = q.new_empty_strided(q_shape, plan.out_strides[0]), k.new_empty_strided(k_shape, plan.out_strides[1])
     _rotate(
-        batch * seq,
+        plan.tokens,
         (q, k, q_out, k_out, cos, sin, *(weights or (cos, sin))),
-        (seq, table_b, table_s, *q_steps, *k_steps, eps, offset),
-        (*tiling, rotary, align, q_steps[3] == k_steps[3] == 1, pairs, weights is not None, transpose),
-        warps,
+        (*plan.scalars, eps, offset),
+        (*plan.constants, pairs, weights is not None, transpose),
+        plan.warps,
     )
     return q_out, k_out
 
@@ -213,24 +229,19 @@ def norm_gradients(
     trained: bool,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
     """Gradients of q, k and, if `trained`, of the two weights. No atomics, so every run gives the same bits."""
-    q, k = inputs
-    batch, seq, q_heads, dim = layout.sizes(q, heads_first)
-    k_heads, rotary = k.shape[1 if heads_first else 2], cos.shape[2]
-    q_out = layout.new_tokens(q, batch, seq, q_heads, dim, heads_first)
-    k_out = layout.new_tokens(k, batch, seq, k_heads, dim, heads_first)
-    cos, sin, table_b, table_s = layout.tables(cos, sin)
-    steps = [step for tensor in (*inputs, *grads) for step in layout.strides(tensor, heads_first)]
-    align = layout.alignment(dim, rotary, table_b, table_s, *steps[0::4], *steps[1::4], *steps[2::4])
-    tiling, warps = _tiling(q_heads, k_heads, dim, "trained" if trained else "grad")
+    (q, k), (cos, sin, table) = inputs, layout.tables(cos, sin)
+    strides = [tensor.stride() for tensor in (*inputs, *grads)]
+    plan = _plan("trained" if trained else "grad", heads_first, q.shape, k.shape, table, *strides)
+    q_out, k_out = q.new_empty_strided(q.shape, plan.out_strides[0]), k.new_empty_strided(k.shape, plan.out_strides[1])
     tokens_each = _TOKENS_PER_SUM if trained else 1
-    programs = -(-batch * seq // tokens_each)
-    sums = q.new_empty(programs, 2, dim, dtype=torch.float32) if trained else cos
+    programs = -(-plan.tokens // tokens_each)
+    sums = q.new_empty(programs, 2, q.shape[3], dtype=torch.float32) if trained else cos
     _norm_gradient(
         programs,
         (q, k, *grads, q_out, k_out, cos, sin, *weights, sums),
-        (batch * seq, seq, table_b, table_s, *steps, eps, offset),
-        (*tiling, rotary, align, steps[3::4] == [1, 1, 1, 1], trained, tokens_each),
-        warps,
+        (plan.tokens, *plan.scalars, eps, offset),
+        (*plan.constants, trained, tokens_each),
+        plan.warps,
     )
     q_sum, k_sum = sums.sum(0).unbind() if trained else (None, None)
     return q_out, k_out, q_sum, k_sum

@@ -6,7 +6,7 @@ transformers makes them for Llama: the angles, then the same angles again.
 
 import torch
 
-from rope_patch.ops import _checks, _dispatch
+from rope_patch.ops import _checks, _dispatch, _reference
 
 __all__ = ["mla_rope", "qk_norm_rope", "rope"]
 
@@ -26,7 +26,8 @@ def rope(
     """
     _checks.rotation(q, k, cos, sin, rotary_dim)
     _checks.table_precision(q, cos)
-    return _dispatch.rope(q, k, cos, sin, interleaved=interleaved)
+    by_kernel = _dispatch.kernels_serve(cos, sin, q, k)
+    return _dispatch.run(_reference.rope, by_kernel, q, k, cos, sin, False, interleaved)
 
 
 def qk_norm_rope(
@@ -45,7 +46,10 @@ def qk_norm_rope(
     _checks.rotation(q, k, cos, sin, rotary_dim)
     _checks.table_precision(q, cos)
     _checks.norm(q, q_weight, k_weight, eps)
-    return _dispatch.qk_norm_rope(q, k, q_weight, k_weight, cos, sin, float(eps), float(weight_offset))
+    by_kernel = _dispatch.kernels_serve(cos, sin, q, k, q_weight, k_weight)
+    return _dispatch.run(
+        _reference.qk_norm_rope, by_kernel, q, k, q_weight, k_weight, cos, sin, float(eps), float(weight_offset), False
+    )
 
 
 def mla_rope(
@@ -69,4 +73,5 @@ def mla_rope(
     """
     _checks.latent(q, kv, k_rope, cos, sin)
     _checks.table_precision(q, cos)
-    return _dispatch.mla_rope(q, kv, k_rope, cos, sin, interleaved)
+    by_kernel = _dispatch.kernels_serve(cos, sin, q, kv, k_rope)
+    return _dispatch.run(_reference.mla_rope, by_kernel, q, kv, k_rope, cos, sin, interleaved)

@@ -2,14 +2,15 @@
 
 import functools
 import importlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
 from rope_patch import _backend
 from rope_patch._backend import KernelBuildError
-from rope_patch.ops import _reference
-from rope_patch.ops._reference import Pair
+
+Result = TypeVar("Result")
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -22,56 +23,24 @@ def kernels_serve(cos: torch.Tensor, sin: torch.Tensor, *tensors: torch.Tensor) 
     """
     if torch.compiler.is_compiling() or not _backend.use_triton(cos) or cos.requires_grad or sin.requires_grad:
         return False
-    for tensor in (cos, *tensors):
-        if type(tensor) not in _PLAIN_TYPES or tensor.dtype == torch.float64:
+    return are_plain(cos, *tensors) and not (torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
+
+
+def are_plain(*tensors: torch.Tensor) -> bool:
+    for tensor in tensors:  # noqa: SIM110  (a generator costs more than these checks do)
+        if type(tensor) not in _PLAIN_TYPES or tensor.dtype is torch.float64:
             return False
-    return not (torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
+    return True
 
 
-def rope(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    cos: torch.Tensor,
-    sin: torch.Tensor,
-    heads_first: bool = False,
-    interleaved: bool = False,
-) -> Pair:
-    if kernels_serve(cos, sin, q, k):
+def run(reference: Callable[..., Result], by_kernel: bool, *arguments: Any) -> Result:
+    """Call a function of `_reference`, or else the kernel that has its name and signature."""
+    if by_kernel:
         try:
-            return _autograd().rope(q, k, cos, sin, heads_first, interleaved)
+            return getattr(_autograd(), reference.__name__)(*arguments)
         except KernelBuildError as error:
             _backend.give_up_on_triton(error)
-    return _reference.rope(q, k, cos, sin, heads_first, interleaved)
-
-
-def qk_norm_rope(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    q_weight: torch.Tensor,
-    k_weight: torch.Tensor,
-    cos: torch.Tensor,
-    sin: torch.Tensor,
-    eps: float,
-    offset: float,
-    heads_first: bool = False,
-) -> Pair:
-    if kernels_serve(cos, sin, q, k, q_weight, k_weight):
-        try:
-            return _autograd().qk_norm_rope(q, k, q_weight, k_weight, cos, sin, eps, offset, heads_first)
-        except KernelBuildError as error:
-            _backend.give_up_on_triton(error)
-    return _reference.qk_norm_rope(q, k, q_weight, k_weight, cos, sin, eps, offset, heads_first)
-
-
-def mla_rope(
-    q: torch.Tensor, kv: torch.Tensor, k_rope: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    if kernels_serve(cos, sin, q, kv, k_rope):
-        try:
-            return _autograd().mla_rope(q, kv, k_rope, cos, sin, interleaved)
-        except KernelBuildError as error:
-            _backend.give_up_on_triton(error)
-    return _reference.mla_rope(q, kv, k_rope, cos, sin, interleaved)
+    return reference(*arguments)
 
 
 @functools.cache

@@ -118,3 +118,24 @@ def test_a_model_prepared_for_hub_kernels_rotates_once(order):
     with count_launches() as launches:
         assert_same(logits_and_gradients(model, batch), stock)
     assert launches["norm_rope"] == 2
+
+
+def test_an_attention_function_can_use_its_layer_as_on_stock(monkeypatch):
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    model, sdpa, seen = tiny_model("qwen3").to(DEVICE), ALL_ATTENTION_FUNCTIONS["sdpa"], {}
+    layers = [layer.self_attn for layer in model.model.layers]
+
+    def attend(layer, *args, **kwargs):
+        layer.calls += 1
+        seen[layer] = (isinstance(layer, type(layers[0])), layer.calls)
+        return sdpa(layer, *args, **kwargs)
+
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "sdpa", attend)
+    for layer in layers:
+        layer.calls = 0
+    rope_patch.apply(strict=True)
+    with count_launches() as launches:
+        model(**padded_batch("qwen3"))
+    assert launches["norm_rope"] == 2
+    assert [(*seen[layer], layer.calls) for layer in layers] == [(True, 1, 1)] * 2

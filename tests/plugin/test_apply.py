@@ -65,7 +65,7 @@ def test_every_patch_installs_on_this_stack_and_revert_leaves_no_trace():
 def test_before_the_imports():
     process.script("""
         import sys, rope_patch
-        state = lambda target: next(e.state for e in rope_patch.status().entries if (e.name, e.target) == ("rope", target))
+        state = lambda target: {e.target: e.state for e in rope_patch.status().entries if e.name == "rope"}[target]
         rope_patch.apply()
         assert not {"transformers", "trl", "unsloth", "peft"} & set(sys.modules)
         assert state("llama") == "waiting"

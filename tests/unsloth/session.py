@@ -32,7 +32,7 @@ import unsloth  # noqa: E402
 if not ON_GPU:
     for loader in (unsloth.FastLanguageModel, unsloth.FastModel):
         loader.from_pretrained = staticmethod(functools.partial(loader.from_pretrained, device_map={"": "cpu"}))
-    # Triton's interpreter cannot reach a `tl.cast` that was imported under another name. This one only widens an offset.
+    # Triton's interpreter cannot reach a `tl.cast` imported under another name. This one only widens an offset.
     sys.modules["unsloth.kernels.cross_entropy_loss"].triton_cast = lambda value, dtype: value
 
 # Unsloth collects garbage several times a load, which takes seconds with this much imported.

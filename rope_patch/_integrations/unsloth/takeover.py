@@ -39,17 +39,6 @@ def has_taken_over(layer_class: Any) -> bool:
     return getattr(getattr(layer_class, "forward", None), "__module__", "").startswith("unsloth.models")
 
 
-def _give_way(patches: Iterable[Patch], families: Collection[Family]) -> list[Patch]:
-    rules: dict[str, Any] = {family.module: partial(_runs_fast_layers, family) for family in families}
-    rules[trainer.TRL_MODULE] = trainer.replaces_trls
-    return [replace(patch, superseded=rules.get(patch.module, patch.superseded)) for patch in patches]
-
-
-def _runs_fast_layers(family: Family, modeling: ModuleType) -> str | None:
-    decoder = getattr(modeling, family.class_name(family.text_model), None)
-    return "Unsloth runs its own layers" if has_taken_over(decoder) else None
-
-
 def adapt(patches: Iterable[Patch], families: Collection[Family]) -> list[Patch]:
     """The same patches, which behave as before wherever Unsloth is not in use."""
     by_module = {family.module: family for family in families}
@@ -103,7 +92,7 @@ def _passing_for(modeling: ModuleType, generated: ModuleType) -> Iterator[None]:
     # A generated forward only calls `<Class>_forward`, which has the body.
     for name, body in vars(generated).items():
         if name.endswith("_forward") and (owner := getattr(generated, name.removesuffix("_forward"), None)):
-            forward = inspect.unwrap(owner.forward) if isinstance(owner, type) else None
+            forward = inspect.unwrap(owner.forward) if hasattr(owner, "forward") else None
             if inspect.isfunction(forward) and name in forward.__code__.co_names:
                 links.replace(forward, "__wrapped__", body)
     try:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from rope_patch import _notices
 from rope_patch._integrations.transformers.boundaries import text_model, upstream
 from rope_patch._integrations.transformers.boundaries.batch import KEYWORD, Boundaries, is_traced
-from rope_patch._integrations.transformers.boundaries.view import View
+from rope_patch._integrations.transformers.views import View
 from rope_patch._patching import Ledger, NotNeeded, Unsupported, require
 from rope_patch._patching.ledger import Function
 from rope_patch._registry import Family

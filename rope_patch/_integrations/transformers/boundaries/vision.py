@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from rope_patch._integrations.transformers.boundaries import upstream, varlen
 from rope_patch._integrations.transformers.boundaries.batch import is_traced
-from rope_patch._integrations.transformers.boundaries.view import View
+from rope_patch._integrations.transformers.views import View
 from rope_patch._patching import Ledger, Unsupported, require
 from rope_patch._patching.ledger import Function
 from rope_patch._positions.boundaries import Segments

@@ -15,7 +15,7 @@ from rope_patch._integrations.transformers.rotation.pickling import keep_picklab
 from rope_patch._patching import Ledger
 from rope_patch._patching.ledger import Function
 from rope_patch._registry import Family
-from rope_patch.ops import _checks, _dispatch
+from rope_patch.ops import _checks, _dispatch, _reference
 
 TEXT = "apply_rotary_pos_emb"
 _SECTIONED = "apply_multimodal_rotary_pos_emb"
@@ -44,7 +44,7 @@ def install_vision(module: ModuleType, ledger: Ledger) -> None:
 def text_rope(original: Function, partial_rotary: bool = False) -> Function:
     def rotate(q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
         if not (args or kwargs) and _kernel_takes(q, k, cos, sin, partial_rotary):
-            return _dispatch.rope(*in_stock_dtype(q, k, cos), cos, sin, heads_first=True)
+            return _rope_kernel(*in_stock_dtype(q, k, cos), cos, sin, heads_first=True)
         return original(q, k, cos, sin, *args, **kwargs)
 
     return rotate
@@ -56,7 +56,7 @@ def sectioned_rope(original: Function) -> Function:
     def rotate(q: Any, k: Any, cos: Any, sin: Any, mrope_section: Any, *args: Any, **kwargs: Any) -> Any:
         if not (args or kwargs) and cos.ndim == 4 and sin.ndim == 4 and _kernel_takes(q, k, cos[0], sin[0]):
             merged = (_merge_sections(cos, mrope_section), _merge_sections(sin, mrope_section))
-            return _dispatch.rope(*in_stock_dtype(q, k, cos), *merged, heads_first=True)
+            return _rope_kernel(*in_stock_dtype(q, k, cos), *merged, heads_first=True)
         return original(q, k, cos, sin, mrope_section, *args, **kwargs)
 
     return rotate
@@ -68,7 +68,7 @@ def vision_rope(original: Function) -> Function:
             tables = (cos[None], sin[None]) if cos.ndim == 2 else (cos, sin)
             batch = (q[None], k[None])
             if _kernel_takes(*batch, *tables, heads_first=False):
-                q_out, k_out = _dispatch.rope(*batch, *tables)
+                q_out, k_out = _rope_kernel(*batch, *tables, heads_first=False)
                 return q_out.squeeze(0), k_out.squeeze(0)
         return original(q, k, cos, sin, *args, **kwargs)
 
@@ -81,7 +81,8 @@ def _latent_rope(original: Function) -> Function:
     def rotate(q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
         if not (args or kwargs) and _kernel_takes(q, k, cos, sin) and k.shape[1] == 1:
             q, k = (x.transpose(1, 2) for x in in_stock_dtype(q, k, cos))
-            q_out, k_out, _ = _dispatch.mla_rope(q, k.new_empty(*k.shape[:3], 0), k, cos, sin, interleaved=True)
+            no_key_or_value = k.new_empty(*k.shape[:3], 0)
+            q_out, k_out, _ = _dispatch.run(_reference.mla_rope, True, q, no_key_or_value, k, cos, sin, True)
             return q_out.transpose(1, 2), k_out.transpose(1, 2)
         return original(q, k, cos, sin, *args, **kwargs)
 
@@ -94,6 +95,10 @@ def _kernel_takes(q: Any, k: Any, cos: Any, sin: Any, partial_rotary: bool = Fal
         return False
     _checks.rotation(q, k, cos, sin, cos.shape[2] if partial_rotary else None, heads_first)
     return _dispatch.kernels_serve(cos, sin, q, k)
+
+
+def _rope_kernel(q: Any, k: Any, cos: Any, sin: Any, *, heads_first: bool) -> _reference.Pair:
+    return _dispatch.run(_reference.rope, True, q, k, cos, sin, heads_first, False)
 
 
 def _merge_sections(table: torch.Tensor, sections: list[int]) -> torch.Tensor:

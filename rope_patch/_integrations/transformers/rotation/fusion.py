@@ -10,37 +10,32 @@ from types import ModuleType
 from typing import Any
 
 import torch
-import wrapt
 
 from rope_patch._integrations.transformers.rotation import probes
 from rope_patch._integrations.transformers.rotation.dtypes import in_stock_dtype
 from rope_patch._integrations.transformers.rotation.functions import TEXT
 from rope_patch._integrations.transformers.rotation.norms import KnownNorms
 from rope_patch._integrations.transformers.rotation.pickling import keep_picklable
-from rope_patch._patching import Ledger, NotNeeded, Unsupported, require
+from rope_patch._integrations.transformers.views import LayerView
+from rope_patch._patching import Ledger, Unsupported, require
 from rope_patch._patching.ledger import Function
 from rope_patch._registry import Family
-from rope_patch.ops import _checks, _dispatch
+from rope_patch.ops import _checks, _dispatch, _reference
 
 
 class _Deferred(partial[Any]):
     """Called with q, k and sin."""
 
 
-class _WithoutNorms(wrapt.ObjectProxy):
-    @staticmethod
-    def q_norm(x: torch.Tensor) -> torch.Tensor:
-        return x
-
-    k_norm = q_norm
+def _unchanged(x: torch.Tensor) -> torch.Tensor:
+    return x
 
 
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     attention = require(module, family.class_name(family.attention))
     author = getattr(inspect.unwrap(attention.forward), "__globals__", {}).get("__name__", "other code")
     if author != module.__name__:
-        refusal = NotNeeded if author.startswith("unsloth") else Unsupported
-        raise refusal(f"{attention.__name__} runs the forward of {author}")
+        raise Unsupported(f"{attention.__name__} runs the forward of {author}")
     probes.text(module, TEXT, family.partial_rotary)
     fusion = _Fusion(family, module, ledger)
     _check_call_order(require(module, family.class_name(family.text_model)).config_class, attention)
@@ -58,21 +53,18 @@ class _Fusion:
         def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
             tables = kwargs.get("position_embeddings")
             if not torch.compiler.is_compiling() and tables is not None and (deferred := self._defer(layer, *tables)):
-                layer, kwargs["position_embeddings"] = _WithoutNorms(layer), (deferred, tables[1])
+                layer = LayerView(layer, q_norm=_unchanged, k_norm=_unchanged)
+                kwargs["position_embeddings"] = (deferred, tables[1])
             return original(layer, *args, **kwargs)
 
         return forward
 
     def _defer(self, layer: Any, cos: torch.Tensor, sin: torch.Tensor) -> _Deferred | None:
-        if not _dispatch.kernels_serve(cos, sin) or not self._owns_rotation():
-            return None
-        q_norm, k_norm = layer.q_norm, layer.k_norm
-        settings = self._norms.settings(q_norm)
-        if settings is not None and settings == self._norms.settings(k_norm):
-            weights = (q_norm.weight, k_norm.weight)
-            if _dispatch.kernels_serve(cos, sin, *weights):
-                return _Deferred(self._norm_and_rotate, *weights, *settings, cos)
-        self._ledger.note("q and k norms that are hooked, wrapped or of another class run apart from the RoPE kernel")
+        norms = self._norms.of(layer)
+        if norms is not None and _dispatch.kernels_serve(cos, sin, *norms[:2]):
+            return _Deferred(self._norm_and_rotate, *norms, cos) if self._owns_rotation() else None
+        if _dispatch.kernels_serve(cos, sin):
+            self._ledger.note("q and k norms that are hooked, wrapped or of another class run apart from the kernel")
         return None
 
     def _owns_rotation(self) -> bool:
@@ -91,7 +83,8 @@ class _Fusion:
         q, k = in_stock_dtype(q, k, cos) if offset else in_stock_dtype(q, k, cos, q_weight, k_weight)
         _checks.rotation(q, k, cos, sin, cos.shape[-1] if self._family.partial_rotary else None, heads_first=True)
         _checks.norm(q, q_weight, k_weight, eps)
-        return _dispatch.qk_norm_rope(q, k, q_weight, k_weight, cos, sin, eps, offset, heads_first=True)
+        arguments = (q, k, q_weight, k_weight, cos, sin, eps, offset, True)
+        return _dispatch.run(_reference.qk_norm_rope, _dispatch.are_plain(q, k), *arguments)
 
 
 def _accept_deferred(original: Function) -> Function:
@@ -120,11 +113,8 @@ def _check_call_order(config_class: Any, attention: Any) -> None:
         rotated.extend((q.transpose(1, 2), k.transpose(1, 2)))
         return q, k
 
-    vars(layer).update(q_norm=norm, k_norm=norm)
-    tables = (_Deferred(rotation), probes.noise(1, 3, 4))
+    view, tables = LayerView(layer, q_norm=norm, k_norm=norm), (_Deferred(rotation), probes.noise(1, 3, 4))
     with torch.no_grad():
-        attention.forward(
-            wrapt.ObjectProxy(layer), probes.noise(1, 3, 8), position_embeddings=tables, attention_mask=None
-        )
+        attention.forward(view, probes.noise(1, 3, 8), position_embeddings=tables, attention_mask=None)
     if len(normed) != 2 or not probes.agree(rotated, normed):
         raise Unsupported(f"{attention.__name__} no longer rotates q and k straight after their norms")

@@ -1,5 +1,6 @@
 """Decides, on each call, whether a q or k norm may be folded into the RoPE kernel."""
 
+from operator import itemgetter
 from types import ModuleType
 from typing import Any
 
@@ -11,7 +12,8 @@ from rope_patch._patching import Unsupported, require
 from rope_patch._registry import Family
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
+_hooks = itemgetter(*_HOOKS)
+_global_hooks = itemgetter(*(f"_global{name}" for name in _HOOKS))
 
 
 class KnownNorms:
@@ -22,25 +24,35 @@ class KnownNorms:
         self._class = require(module, family.class_name(family.qk_norm))
         self._forward = self._class.forward
         self._offset = family.norm_offset
-        if not probes.is_ligers(self._forward):
+        self._is_upstreams = not probes.is_ligers(self._forward)
+        if self._is_upstreams:
             self._check()
 
-    def settings(self, norm: Any) -> tuple[float, float] | None:
-        """The norm's epsilon and weight offset, or None if it has to be called.
+    def of(self, layer: Any) -> tuple[torch.Tensor, torch.Tensor, float, float] | None:
+        """The weights of a layer's two norms, their epsilon and their weight offset; None if they have to be called."""
+        # Read from the modules' dicts throughout: a module's attribute lookup is slow, and this runs for each layer.
+        children = layer._modules
+        if "q_norm" not in children or "k_norm" not in children or any(_global_hooks(vars(nn_module))):
+            return None
+        q, k = self._read(children["q_norm"]), self._read(children["k_norm"])
+        return None if q is None or k is None or q[1:] != k[1:] else (q[0], *k)
 
-        Hooks must run: tensor parallel reduces the weight's gradient in one, and ZeRO-3 and offload fetch it in one.
-        """
+    def _read(self, norm: Any) -> tuple[torch.Tensor, float, float] | None:
         state = vars(norm)
-        if any(map(state.get, _HOOKS)) or any(map(vars(nn_module).get, _GLOBAL_HOOKS)):
+        # Tensor parallel reduces the weight's gradient in a hook, and ZeRO-3 and offload fetch it in one.
+        if any(_hooks(state)):
             return None
         forward = state.get("forward") or type(norm).forward
-        if probes.is_ligers(forward):
-            # Accelerate's wrappers take on the name of what they wrap.
-            plain = forward.__qualname__ == "LigerRMSNorm.forward" and "_hf_hook" not in state
-            return (norm.variance_epsilon, norm.offset) if plain and norm.weight is not None else None
-        if forward is self._forward and type(norm) is self._class:
-            return _epsilon(norm), self._offset
-        return None
+        if forward is self._forward and type(norm) is self._class and self._is_upstreams:
+            offset = self._offset
+        # Accelerate's wrappers take on the name of what they wrap.
+        elif probes.is_ligers(forward) and forward.__qualname__ == "LigerRMSNorm.forward" and "_hf_hook" not in state:
+            offset = norm.offset
+        else:
+            return None
+        # FSDP1 turns a parameter into a plain attribute.
+        weight = state.get("weight", state["_parameters"].get("weight"))
+        return None if weight is None else (weight, _epsilon(norm), offset)
 
     def _check(self) -> None:
         norm, x = self._class(8, eps=0.1), probes.noise(3, 8)
@@ -52,5 +64,4 @@ class KnownNorms:
 
 
 def _epsilon(norm: Any) -> float:
-    state = vars(norm)
-    return state["variance_epsilon"] if "variance_epsilon" in state else norm.eps
+    return norm.variance_epsilon if "variance_epsilon" in vars(norm) else norm.eps
