@@ -69,16 +69,19 @@ def kernel_us(run: Callable[[], object], calls: int = 10) -> float:
 class Results:
     """Prints each row as it is measured and keeps `results/<name>.json` up to date."""
 
-    def __init__(self, name: str) -> None:
-        self.path = RESULTS / f"{name}.json"
-        self.data: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "versions": _versions(), "rows": {}}
+    def __init__(self, name: str, digits: int = 4) -> None:
+        self.path, self.digits = RESULTS / f"{name}.json", digits
+        self.setup = {"gpu": torch.cuda.get_device_name(), **_versions()}
+        self.rows: dict[str, Any] = {}
 
     def add(self, work: str, figures: Mapping[str, Any]) -> None:
-        rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))
-        self.data["rows"][work] = rounded
-        print(f"{work}: {rounded}", flush=True)
+        rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.{self.digits}g}"))
+        self.rows[work] = rounded
+        print(f"{work}: {rounded}"[:400], flush=True)
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.path.write_text(json.dumps(self.data, indent=1) + "\n")
+        # One line for each row keeps a rerun's diff readable.
+        rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in self.rows.items())
+        self.path.write_text(f'{{"setup": {json.dumps(self.setup)},\n "rows": {{\n{rows}\n}}}}\n')
 
 
 def _versions() -> dict[str, str]:

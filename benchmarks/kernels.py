@@ -48,8 +48,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=[*KERNEL_TIME, *WALL_TIME, DECODE], help="time just these rows")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
     arguments = parser.parse_args()
-    results, rate = Results("kernels"), copy_bytes_per_us()
-    results.add("Copy", {"TB/s": rate / 1e6})
+    kernel_times, short_inputs, rate = Results("kernels"), Results("short_inputs"), copy_bytes_per_us()
+    kernel_times.setup["copy_tb_per_s"] = f"{rate / 1e6:.2f}"
     for title, build in (KERNEL_TIME | WALL_TIME).items():
         if arguments.only and title not in arguments.only:
             continue
@@ -59,15 +59,15 @@ def main() -> None:
             work.contenders["torch.compile"] = torch.compile(work.contenders["stock"], dynamic=False)
         runs = {name: both_passes(work, contender) for name, contender in work.contenders.items()}
         if title in KERNEL_TIME:
-            results.add(
+            kernel_times.add(
                 title, {"floor": work.bytes_moved / rate} | {name: kernel_us(run) for name, run in runs.items()}
             )
         else:
-            results.add(title, wall_us(runs, calls=20))
+            short_inputs.add(title, wall_us(runs, calls=20))
     if not arguments.only or DECODE in arguments.only:
         work = workloads.qk_norm(1, trained=False, batch=16)
         with torch.no_grad():
-            results.add(
+            short_inputs.add(
                 DECODE, wall_us({name: partial(run, *work.inputs) for name, run in work.contenders.items()}, 100)
             )
 

@@ -4,27 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import peft
 import torch
-import transformers
 
+from benchmarks import models
 from benchmarks.harness import Contender, Results, patched, wall_times
 
 BOUNDARY_PATCHES = ["packing", "varlen_packing", "varlen_padding"]
-
-
-def with_lora(model: Any, **options: Any) -> Any:
-    config = peft.LoraConfig(r=16, **{"target_modules": "all-linear", **options})
-    return peft.get_peft_model(model, config, autocast_adapter_dtype=False).train()
-
-
-def build() -> Any:
-    config = transformers.Qwen3Config(
-        hidden_size=1024, intermediate_size=3072, num_hidden_layers=28, num_attention_heads=16, num_key_value_heads=8,
-        head_dim=128, vocab_size=151936, use_cache=False,
-    )  # fmt: skip
-    with torch.device("cuda"):
-        return with_lora(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
 
 
 def step(model: Any, rows: int, length: int, **inputs: torch.Tensor) -> Callable[[], None]:
@@ -46,12 +31,12 @@ def padded(model: Any, rows: int, length: int, most_padding: float) -> Callable[
 
 
 def main() -> None:
-    results, model = Results("packing"), build()
+    results, model = Results("packing"), models.with_lora(models.build(models.qwen3_small()))
 
     def beside(run: Callable[[], None]) -> dict[str, Contender]:
         without = partial(patched, skip=BOUNDARY_PATCHES)
         return {
-            "rope_patch without its boundary patches": Contender(run, without),
+            "rope_patch, kernels only": Contender(run, without),
             "rope_patch": Contender(run, patched),
         }
 
@@ -61,7 +46,7 @@ def main() -> None:
         results.add(
             f"packed, {samples} x 1,024", wall_times({"rope_patch": Contender(packed(model, samples), patched)}, 2)
         )
-    for rows, length, most in ((8, 2048, 0.5), (8, 2048, 0.02), (16, 1024, 0.5), (32, 512, 0.5), (8, 256, 0.5)):
+    for rows, length, most in ((8, 2048, 0.5), (8, 2048, 0.02), (16, 1024, 0.5)):
         work = f"padded, {rows} x {length:,}, {most / 2:.0%} padding"
         results.add(work, wall_times(beside(padded(model, rows, length, most)), 3))
     ones = torch.ones(4, 2048, dtype=torch.long, device="cuda")

@@ -55,9 +55,9 @@ def main() -> None:
                 torch.testing.assert_close(run(), expected, atol=0, rtol=0)
             contenders = {"stock": Contender(run), "rope_patch": Contender(run, functools.partial(warm, run))}
             times = wall_times(contenders, rounds=5, calls=50 if rows == 1 else 4)
-            stock, ours = times["stock"]["ms"], times["rope_patch"]["ms"]
-            results.add(f"{name}, {device}", {"stock_ms": stock, "rope_patch_ms": ours, "speedup": stock / ours})
+            results.add(f"{name}, {device}", {contender: {"ms": each["ms"]} for contender, each in times.items()})
 
+    growth = Results("rope_index_growth")
     for name, (rows, *shape) in list(WORK.items())[:2]:
         figures = {}
         for scale in (1, 10, 100):
@@ -65,8 +65,8 @@ def main() -> None:
             held = torch.cuda.memory_allocated() / 2**20
             with warm(run):
                 measured = wall_times({"rope_patch": Contender(run)}, calls=4)["rope_patch"]
-            figures[f"x{scale}"] = {"ms": measured["ms"], "peak_mib": measured["peak_gib"] * 1024 - held}
-        results.add(f"{name}, with more rows", figures)
+            figures[f"{scale} x the rows"] = {"ms": measured["ms"], "peak_mib": measured["peak_gib"] * 1024 - held}
+        growth.add(name, figures)
 
 
 if __name__ == "__main__":

@@ -6,29 +6,15 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
-import peft
 import torch
-import transformers
 from liger_kernel.transformers.rms_norm import LigerRMSNorm
 from liger_kernel.transformers.rope import liger_rotary_pos_emb
 from transformers.models.qwen3 import modeling_qwen3
 
+from benchmarks import models
 from benchmarks.harness import Contender, Results, patched, wall_times
 
-SHAPES = {
-    "Qwen3-0.6B": {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_hidden_layers": 28},
-    "Qwen3-8B, 12 layers": {
-        "hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_hidden_layers": 12,
-    },
-}  # fmt: skip
-
-
-def lora_qwen3(**shape: int) -> Any:
-    config = transformers.Qwen3Config(**shape, num_key_value_heads=8, head_dim=128, use_cache=False)
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        lora = peft.LoraConfig(r=16, target_modules="all-linear")
-        return peft.get_peft_model(model, lora, autocast_adapter_dtype=False).train()
+SHAPES = {"Qwen3-0.6B": models.qwen3_small(), "Qwen3-8B, 12 layers": models.qwen3_large(12)}
 
 
 @contextlib.contextmanager
@@ -51,14 +37,14 @@ def train_step(model: Any, ids: torch.Tensor) -> None:
 def main() -> None:
     results, ids = Results("steps"), torch.randint(1000, (4, 2048), device="cuda")
     for title, shape in SHAPES.items():
-        model = lora_qwen3(**shape)
+        model = models.with_lora(models.build(shape))
         settings = {"stock": contextlib.nullcontext, "rope_patch": patched, "liger": partial(liger_on_q_and_k, model)}
         runs = {f"{title}, LoRA step, 4 x 2,048": partial(train_step, model, ids)}
         if title == "Qwen3-0.6B":
             options = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False, "use_cache": True}
             runs[f"{title}, generate 16 tokens"] = partial(model.generate, input_ids=ids[:, :64], **options)
         for work, run in runs.items():
-            results.add(work, wall_times({name: Contender(run, setting) for name, setting in settings.items()}))
+            results.add(work, wall_times({name: Contender(run, setting) for name, setting in settings.items()}, 7))
         del model, settings, runs, run
 
 

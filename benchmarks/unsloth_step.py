@@ -120,7 +120,7 @@ def milliseconds(worker: Any, work: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="+")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--patience", type=float, default=600, help="seconds for the processes to warm up")
     arguments = parser.parse_args()
     deadline = time.monotonic() + arguments.patience
@@ -136,7 +136,7 @@ def main() -> None:
         for work in WORK:
             rounds = [[milliseconds(worker, work) for worker in pair] for _ in range(arguments.rounds)]
             stock, patched = map(statistics.median, zip(*rounds, strict=True))
-            figures = {"unsloth_ms": stock, "with_rope_patch_ms": patched, "speed_up": stock / patched}
+            figures = {"unsloth": {"ms": stock}, "rope_patch": {"ms": patched}}
             results.add(f"{Path(path.split(os.pathsep)[0]).name}, {family}, {work}", figures)
     for pair in pairs.values():
         for worker in pair:

@@ -7,38 +7,13 @@ from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from liger_kernel import transformers as liger
 
+from benchmarks import models
 from benchmarks.harness import Contender, Results, patched, wall_times
-from benchmarks.packing import with_lora
 
 GRIDS = [[1, 36, 36], [1, 48, 64], [1, 40, 28], [1, 64, 64]] * 2
 TEXT_TOKENS = 128
-
-
-def qwen2_5_vl() -> Any:
-    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
-    text = {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36, "num_key_value_heads": 2}
-    return transformers.Qwen2_5_VLConfig(
-        text_config={**text, "num_attention_heads": 16, "vocab_size": 151936, "rope_parameters": rope},
-        vision_config={"hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 2048},
-    )
-
-
-def qwen3_vl() -> Any:
-    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
-    text = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_key_value_heads": 8}
-    vision = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2048}
-    return transformers.Qwen3VLConfig(
-        text_config={**text, "num_attention_heads": 16, "rope_parameters": rope},
-        vision_config={**vision, "deepstack_visual_indexes": [5, 11, 17]},
-    )
-
-
-def build(config: Any) -> Any:
-    with torch.device("cuda"):
-        return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
 
 
 def batch(config: Any) -> dict[str, torch.Tensor]:
@@ -90,23 +65,29 @@ def time_tower(results: Results, tower: Any, inputs: dict[str, torch.Tensor]) ->
 
 
 def time_step(results: Results, name: str, model: Any, inputs: dict[str, torch.Tensor]) -> None:
-    tuned = with_lora(model, exclude_modules=r".*visual.*")
+    tuned = models.with_lora(model, exclude_modules=r".*visual.*")
 
     def run() -> None:
         tuned(**inputs, use_cache=False).loss.backward()
 
+    @contextlib.contextmanager
+    def both() -> Iterator[None]:
+        with liger_rope_and_norm(model), patched():
+            yield
+
     contenders = {
         "stock": Contender(run),
-        "Liger (RoPE and norm)": Contender(run, partial(liger_rope_and_norm, model)),
+        "liger": Contender(run, partial(liger_rope_and_norm, model)),
         "rope_patch": Contender(run, patched),
+        "rope_patch and liger": Contender(run, both),
     }
-    results.add(f"{name} shape, LoRA step on the text model, 8 images", wall_times(contenders, 3))
+    results.add(f"{name}, LoRA step, 8 images", wall_times(contenders, 3))
 
 
 def main() -> None:
     results = Results("vision")
-    for name, config in (("Qwen2.5-VL-3B", qwen2_5_vl()), ("Qwen3-VL-2B", qwen3_vl())):
-        model, inputs = build(config), batch(config)
+    for name, config in (("Qwen2.5-VL-3B", models.qwen2_5_vl()), ("Qwen3-VL-2B", models.qwen3_vl())):
+        model, inputs = models.build(config), batch(config)
         if config.model_type == "qwen2_5_vl":
             time_tower(results, model.model.visual, inputs)
         time_step(results, name, model, inputs)

@@ -34,7 +34,7 @@ def by_segment(q, k, v, query_offsets, key_offsets, longest_query, longest_key, 
     return torch.cat(outputs)
 
 
-def watch_varlen(monkeypatch):
+def watch_varlen(monkeypatch, at_any_size=True):
     """Returns the offsets of each call to PyTorch's varlen attention, which is stood in for off a GPU and in fp32."""
     calls = []
 
@@ -44,6 +44,8 @@ def watch_varlen(monkeypatch):
 
     monkeypatch.setattr(torch_varlen, "varlen_attn", varlen_attn)
     monkeypatch.setattr(varlen, "hardware_obstacle", lambda device, dtype: None)
+    if at_any_size:
+        monkeypatch.setattr(varlen, "pays_for_padding", lambda rows, length: True)
     return calls
 
 

@@ -6,6 +6,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import rope_patch
 from rope_patch.testing import tiny_image, tiny_processor
+from tests.boundaries.kernels import watch_varlen
 from tests.boundaries.samples import alone, assert_same, model_for, pack, random_samples, scores, together, without
 from tests.support.stack import DEVICE, families
 
@@ -55,6 +56,16 @@ def test_padded_rows_equal_stock_at_the_padding_too(family, config, mask, calls,
     assert_same(scores(model, model(**batch).logits), expected)
     assert model.varlen_calls == calls * 2
     assert rope_patch.status().repairs == {}
+
+
+@pytest.mark.parametrize(("rows", "length", "calls"), [(8, 64, 0), (1, 2048, 0), (8, 2048, 1)])
+def test_only_large_padded_batches_take_the_kernel(rows, length, calls, monkeypatch):
+    model, seen = model_for("llama", num_hidden_layers=1), watch_varlen(monkeypatch, at_any_size=False)
+    mask = (torch.arange(length, device=DEVICE) >= length - 5).long().expand(rows, -1)
+    rope_patch.apply(strict=True)
+    with torch.no_grad():
+        model(mask, attention_mask=mask, position_ids=mask.cumsum(1))
+    assert len(seen) == calls
 
 
 def test_plain_rows_and_generation_keep_sdpa(monkeypatch):

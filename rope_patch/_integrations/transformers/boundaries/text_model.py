@@ -103,8 +103,10 @@ class _Router:
         traced, flash = batch.is_traced(tokens), "flash" in implementation
         # Generation brings a cache, and keeps sdpa.
         may_use_varlen = implementation == "sdpa" and cache is None
-        if not may_be_packed and (mask is None or not may_use_varlen or not tokens.is_cuda or traced or mask.all()):
-            return {}
+        if not may_be_packed:
+            may_unpad = mask is not None and may_use_varlen and tokens.is_cuda and not traced
+            if not (may_unpad and varlen.pays_for_padding(*tokens.shape[:2]) and not mask.all()):
+                return {}
         # With a cache, cu_seq_lens describe the cached keys as well: the caller is steering the kernel.
         if flash and cache is not None and (traced or (told and cache.get_seq_length() > 0)):
             return {}
@@ -142,9 +144,9 @@ class _Router:
         self, model: Any, arguments: dict[str, Any], tokens: Tensor, boundaries: batch.Boundaries
     ) -> varlen.Varlen | None:
         patch = _varlen_patches.get((self.module.__name__, "varlen_packing" if boundaries.packed else "varlen_padding"))
-        if patch is None or boundaries.count == 0 or (not boundaries.packed and boundaries.real is None):
+        if patch is None or boundaries.count == 0 or (boundaries.traced and boundaries.segments is None):
             return None
-        if boundaries.traced and boundaries.segments is None:
+        if not boundaries.packed and (boundaries.real is None or not varlen.pays_for_padding(*tokens.shape[:2])):
             return None
         kernel, ledger = patch
         obstacle = self._obstacle(model, arguments, tokens, boundaries.count)

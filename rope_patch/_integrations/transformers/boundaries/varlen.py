@@ -83,6 +83,11 @@ def hardware_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return None if dtype in (torch.float16, torch.bfloat16) else f"in {dtype}"
 
 
+def pays_for_padding(rows: int, length: int) -> bool:
+    """In a smaller batch, gathering the real tokens and putting them back takes longer than the dense mask does."""
+    return length >= 2048 and rows * length**2 >= 2**25
+
+
 def layer_obstacle(attention: Any, segment_count: int) -> str | None:
     head = getattr(attention, "qk_head_dim", None) or attention.head_dim
     # Consumer cards have no backward kernel between 192 and 224.
