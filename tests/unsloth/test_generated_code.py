@@ -1,5 +1,7 @@
 """FastModel and FastVisionModel run code that Unsloth generates. The patches to transformers reach that too."""
 
+import importlib.util
+
 import pytest
 import torch
 
@@ -16,6 +18,8 @@ TOLERANCE = 0.06 if ON_GPU else 1e-4
 def test_applied_after_loading(tmp_path, monkeypatch, triton_backend, family):
     from tests.multimodal import reference
 
+    if family == "qwen3_5" and not ON_GPU and importlib.util.find_spec("unsloth_zoo._vendored"):
+        pytest.skip("this release brings flash-linear-attention, which Triton's interpreter cannot run")
     monkeypatch.setattr(reference, "DEVICE", DEVICE)
     monkeypatch.setenv("UNSLOTH_RETURN_LOGITS", "1")
     alone = stock(save(tmp_path, family, rope=YARN), family)
