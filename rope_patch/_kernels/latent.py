@@ -11,6 +11,9 @@ from rope_patch._kernels import layout
 from rope_patch._kernels.launch import Kernel
 from rope_patch._kernels.layout import load_heads, token_start
 
+# In one block. Measured on an H100, as is the number of warps.
+_MOST_HEADS = 128
+
 
 @triton.jit
 def _copy(
@@ -122,9 +125,6 @@ def _latent(
             _store_halves(k_out + head * DIM + PLAIN, present, key_x, key_y, HALF, BLOCK, False)
 
 
-TUNE = [32, 4]
-
-
 def forward(
     q: torch.Tensor, kv: torch.Tensor, shared: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, pairs: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -166,11 +166,11 @@ def _launch(
     steps = [step for tensor in inputs for step in (tensor.stride() if tensor.shape[3] else (0, 0, 0, 1))]
     align = layout.alignment(plain, rotary, value, table_b, table_s, *steps[0::4], *steps[1::4], *steps[2::4])
     widths = [size for width in (plain, rotary // 2, value) for size in (width, layout.block(width))]
-    block_h = min(layout.block(max(q_heads, k_heads)), TUNE[0])
+    block_h = min(layout.block(max(q_heads, k_heads)), _MOST_HEADS)
     _latent(
         batch * seq,
         (*inputs, *outputs, cos, sin),
         (seq, table_b, table_s, *steps),
         (q_heads, k_heads, block_h, *widths, align, steps[3::4] == [1, 1, 1], pairs, is_backward),
-        TUNE[1],
+        min(layout.parts(block_h, 4), 8),
     )

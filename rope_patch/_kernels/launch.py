@@ -10,8 +10,8 @@ from packaging.version import Version
 
 from rope_patch._backend import KernelBuildError
 
-# Earlier releases launch a compiled kernel with another argument list.
-_CAN_RELAUNCH = Version(triton.__version__).release >= (3, 3)
+# The releases whose compiled kernels take the argument list below. Any other goes through Triton's own launcher.
+_CAN_RELAUNCH = (3, 3) <= Version(triton.__version__).release < (3, 9)
 
 
 class Kernel:
@@ -40,20 +40,22 @@ class Kernel:
             self._bind_and_launch(programs, (*tensors, *scalars, *constants), warps)
             return
         device = tensors[0].get_device()
-        if device != torch.cuda.current_device():
+        if device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
                 self(programs, tensors, scalars, constants, warps)
             return
         addresses = [tensor.data_ptr() for tensor in tensors]
         key = (device, constants, warps, *[tensor.dtype for tensor in tensors], *[at & 15 for at in addresses])
-        compiled = self._compiled.get(key)
-        if compiled is not None:
+        if (known := self._compiled.get(key)) is not None:
+            run, function, metadata, _ = known
             stream = torch._C._cuda_getCurrentRawStream(device)
-            compiled[programs, 1, 1](*addresses, *scalars, *constants, stream=stream)
+            # As Inductor launches a kernel. The three Nones stand for the hooks of Triton's own profiler.
+            run(programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *scalars, *constants)
             return
         compiled = self._bind_and_launch(programs, (*tensors, *scalars, *constants), warps)
         if _CAN_RELAUNCH:
-            self._compiled[key] = compiled
+            # The kernel is kept too, since Triton unloads one that is collected.
+            self._compiled[key] = compiled.run, compiled.function, compiled.packed_metadata, compiled
 
     def _bind_and_launch(self, programs: int, arguments: tuple[Any, ...], warps: int) -> Any:
         try:

@@ -1,4 +1,4 @@
-"""Addressing that the kernels share. One program serves one token; all offsets are 64-bit."""
+"""Addressing that the kernels share. All offsets are 64-bit."""
 
 import math
 
@@ -36,9 +36,13 @@ def block(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+def parts(size: int, each: int) -> int:
+    return -(-size // each)
+
+
 @triton.jit
 def token_start(token, seq, batch_stride, seq_stride, ALIGN: tl.constexpr):
-    # There are fewer than 2^31 tokens, as each has a program, and 32-bit division is far cheaper.
+    # There are fewer than 2^31 tokens, and 32-bit division is far cheaper.
     length = seq.to(tl.int32)
     offset = (token // length).to(tl.int64) * batch_stride + (token % length).to(tl.int64) * seq_stride
     return tl.multiple_of(offset, ALIGN)

@@ -8,6 +8,7 @@ import torch
 from rope_patch import _backend
 from rope_patch._backend import KernelBuildError
 from rope_patch._kernels import latent, rotary
+from rope_patch._kernels.norm_gradient import norm_gradients
 from rope_patch.ops import _reference
 from rope_patch.ops._reference import Pair
 
@@ -80,7 +81,7 @@ class _NormRope(torch.autograd.Function):
         eps, offset, heads_first = ctx.options
         trained = ctx.needs_input_grad[2] or ctx.needs_input_grad[3]
         grads = _by_kernel(
-            rotary.norm_gradients, (q, k), incoming, (q_weight, k_weight), cos, sin, heads_first, eps, offset, trained
+            norm_gradients, (q, k), incoming, (q_weight, k_weight), cos, sin, heads_first, eps, offset, trained
         )
         if grads is None:
             grads = _by_pytorch(_reference.qk_norm_rope, (q, k, q_weight, k_weight), (cos, sin, *ctx.options), incoming)

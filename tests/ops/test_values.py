@@ -100,6 +100,14 @@ def test_awkward_shapes_take_one_launch_a_pass(triton_backend, q_heads, k_heads,
     assert launches == {"rope": 2, "norm_rope": 1, "norm_rope_backward": 1, "latent": 2}
 
 
+@pytest.mark.parametrize("trained", [False, True])
+def test_awkward_counts_of_tokens_and_heads(triton_backend, trained):
+    """More tokens than one program sums over, and more heads than one block holds."""
+    q, k = (tensor((2, 35, heads, 72), torch.bfloat16, "packed") for heads in (6, 1))
+    check_norm_rope(q, k, *table(2, 35, 48, torch.bfloat16), 1.0, (trained, trained))
+    check_mla((1, 2), 131, 8, 16, 8, trained)
+
+
 @pytest.mark.parametrize("shape", [(0, 3, 2), (2, 0, 2), (2, 3, 0)])
 def test_empty_inputs(backend, shape):
     q, k, tables = tensor((*shape, 8)), tensor((*shape, 8)), table(1, shape[1], 8)

@@ -73,15 +73,15 @@ def test_a_target_that_is_gone(monkeypatch):
     assert entry("rope", "qwen3_vl").state == "active"
 
 
-@pytest.mark.parametrize("broken", ["_rotate", "_norm_gradient"])
+@pytest.mark.parametrize("broken", ["rotary._rotate", "norm_gradient._norm_gradient"])
 def test_a_kernel_that_does_not_compile(broken, monkeypatch, triton_backend, caplog):
-    from rope_patch._kernels import launch, rotary
+    from rope_patch._kernels import launch
 
     def invalid(*arguments):
         raise TypeError("not valid Triton")
 
     monkeypatch.setattr(_backend, "_unusable", None)
-    monkeypatch.setattr(rotary, broken, launch.Kernel(invalid))
+    monkeypatch.setattr(f"rope_patch._kernels.{broken}", launch.Kernel(invalid))
     model, batch = tiny_model("qwen3").to(DEVICE), padded_batch("qwen3")
     stock = logits_and_gradients(model, batch)
     rope_patch.apply()

@@ -22,12 +22,15 @@ def checkpoint(tmp_path_factory):
 @pytest.mark.parametrize(("length", "start"), [(1024, None), (40_960, None), (LIMIT, None), (1024, 200_000)])
 def test_forward_and_backward(checkpoint, length, start):
     rope_patch.apply(strict=True)
-    model, reference = load(checkpoint, LIMIT, dtype=torch.bfloat16), stock(checkpoint, dtype=torch.bfloat16)
     ids, inputs = tokens(length), {} if start is None else {"position_ids": positions(start, start + length)}
-    pairs = zip(gradients(model, ids, **inputs), gradients(reference, ids, **inputs), strict=True)
-    errors = [error(*pair) for pair in pairs]
-    print(f"{length} tokens from {start}: errors of logits and gradients {errors}")
-    assert max(errors) < TOLERANCE
+    ours = gradients(load(checkpoint, LIMIT, dtype=torch.bfloat16), ids, **inputs)
+    rounded, exact = (
+        list(map(error, ours, gradients(stock(checkpoint, dtype=dtype), ids, **inputs)))
+        for dtype in (torch.bfloat16, torch.float32)
+    )
+    print(f"{length} tokens from {start}: errors of logits and gradients {rounded} in bf16, {exact} in fp32")
+    # Two bf16 gradients are 2% apart from their rounding alone, so that one is held to the exact gradient.
+    assert max(rounded[0], *exact) < TOLERANCE
 
 
 @pytest.mark.parametrize("graphs", ["0", "1"], ids=["eager", "cuda-graphs-where-unsloth-has-them"])

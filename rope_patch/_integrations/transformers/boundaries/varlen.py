@@ -85,7 +85,7 @@ def hardware_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 def pays_for_padding(rows: int, length: int) -> bool:
     """In a smaller batch, gathering the real tokens and putting them back takes longer than the dense mask does."""
-    return length >= 2048 and rows * length**2 >= 2**25
+    return length >= 2048 and rows * length >= 16384
 
 
 def layer_obstacle(attention: Any, segment_count: int) -> str | None:

@@ -1,0 +1,162 @@
+"""The backward pass of the RMSNorm fused with RoPE, for q and k in one launch."""
+
+import torch
+import triton
+import triton.language as tl
+
+from rope_patch._kernels import layout
+from rope_patch._kernels.launch import Kernel
+from rope_patch._kernels.layout import load_heads, token_start
+from rope_patch._kernels.plan import Pair, plan_for
+from rope_patch._kernels.turns import load_turn, partner_of
+
+# With trained weights, a program sums their gradients over this many tokens.
+_RUN = 32
+
+
+@triton.jit
+def _load_block(
+    x, grad, head, x_h, x_d, grad_h, grad_d,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, ROTARY: tl.constexpr,
+    ALIGN: tl.constexpr, DENSE: tl.constexpr,
+):  # fmt: skip
+    """These heads' inputs, the gradients of their outputs, and the gradients of each channel's partner."""
+    channel = tl.arange(0, BLOCK_D)
+    inside = (head < HEADS)[:, None] & (channel < DIM)[None, :]
+    rotates = (head < HEADS)[:, None] & (channel < ROTARY)[None, :]
+    values = load_heads(x, head, x_h, channel, x_d, inside, ALIGN, DENSE)
+    grads = load_heads(grad, head, grad_h, channel, grad_d, inside, ALIGN, DENSE)
+    return values, grads, load_heads(grad, head, grad_h, partner_of(channel, ROTARY), grad_d, rotates, ALIGN, DENSE)
+
+
+@triton.jit
+def _store_gradient(out, head, values, unrotated, scale, eps, HEADS: tl.constexpr, DIM: tl.constexpr):
+    """Takes the gradient back through the norm, and returns these heads' terms of the weight's gradient."""
+    channel = tl.arange(0, values.shape[1])[None, :]
+    # Rows past the last head are zeros, and with eps 0 they would put NaN into the weight's gradient.
+    inverse_rms = tl.where(head < HEADS, tl.rsqrt(tl.sum(values * values, axis=1) / DIM + eps), 0.0)[:, None]
+    scaled = unrotated * scale[None, :]
+    overlap = tl.sum(scaled * values, axis=1)[:, None] * inverse_rms * inverse_rms / DIM
+    inside = (head < HEADS)[:, None] & (channel < DIM)
+    tl.store(out + head[:, None] * DIM + channel, (scaled - values * overlap) * inverse_rms, mask=inside)
+    return unrotated * values * inverse_rms
+
+
+@triton.jit
+def _one_token(
+    x, grad, out, weight, cos, sin, token, seq, table_b, table_s, x_b, x_s, x_h, x_d, g_b, g_s, g_h, g_d, eps, offset,
+    HEADS: tl.constexpr, BLOCK_H: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, ROTARY: tl.constexpr,
+    ALIGN: tl.constexpr, DENSE: tl.constexpr,
+):  # fmt: skip
+    channel = tl.arange(0, BLOCK_D)
+    scale = tl.load(weight + channel, mask=channel < DIM, other=0.0).to(tl.float32) + offset
+    row = token_start(token, seq, table_b, table_s, ALIGN)
+    own, other = load_turn(cos + row, sin + row, channel, ROTARY, False, True)
+    x += token_start(token, seq, x_b, x_s, ALIGN)
+    grad += token_start(token, seq, g_b, g_s, ALIGN)
+    out += token.to(tl.int64) * (HEADS * DIM)
+    for first in tl.static_range(0, HEADS, BLOCK_H):
+        head = first + tl.arange(0, BLOCK_H)
+        values, grads, partners = _load_block(
+            x, grad, head, x_h, x_d, g_h, g_d, HEADS, DIM, BLOCK_D, ROTARY, ALIGN, DENSE
+        )
+        _store_gradient(out, head, values, grads * own[None, :] + partners * other[None, :], scale, eps, HEADS, DIM)
+
+
+@triton.jit
+def _run_of_tokens(
+    x, grad, out, weight, cos, sin, start, stop, block, seq, table_b, table_s,
+    x_b, x_s, x_h, x_d, g_b, g_s, g_h, g_d, eps, offset,
+    HEADS: tl.constexpr, BLOCK_H: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, ROTARY: tl.constexpr,
+    ALIGN: tl.constexpr, DENSE: tl.constexpr,
+):  # fmt: skip
+    channel = tl.arange(0, BLOCK_D)
+    head = block * BLOCK_H + tl.arange(0, BLOCK_H)
+    scale = tl.load(weight + channel, mask=channel < DIM, other=0.0).to(tl.float32) + offset
+    total = tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
+    # The sum holds registers, so few programs run at once. Loading two tokens ahead keeps the memory busy anyway.
+    for token in tl.range(start, stop, num_stages=3):
+        values, grads, partners = _load_block(
+            x + token_start(token, seq, x_b, x_s, ALIGN), grad + token_start(token, seq, g_b, g_s, ALIGN),
+            head, x_h, x_d, g_h, g_d, HEADS, DIM, BLOCK_D, ROTARY, ALIGN, DENSE,
+        )  # fmt: skip
+        row = token_start(token, seq, table_b, table_s, ALIGN)
+        own, other = load_turn(cos + row, sin + row, channel[None, :], ROTARY, False, True)
+        rows = out + tl.cast(token, tl.int64) * (HEADS * DIM)
+        total += _store_gradient(rows, head, values, grads * own + partners * other, scale, eps, HEADS, DIM)
+    return tl.sum(total, axis=0)
+
+
+@Kernel
+def _norm_gradient(
+    q, k, q_grad, k_grad, q_out, k_out, cos, sin, q_weight, k_weight, weight_sums,
+    tokens: tl.int32, seq: tl.int64, table_b: tl.int64, table_s: tl.int64,
+    q_b: tl.int64, q_s: tl.int64, q_h: tl.int64, q_d: tl.int64,
+    k_b: tl.int64, k_s: tl.int64, k_h: tl.int64, k_d: tl.int64,
+    qg_b: tl.int64, qg_s: tl.int64, qg_h: tl.int64, qg_d: tl.int64,
+    kg_b: tl.int64, kg_s: tl.int64, kg_h: tl.int64, kg_d: tl.int64,
+    eps: tl.float32, offset: tl.float32,
+    Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, Q_BLOCK: tl.constexpr, K_BLOCK: tl.constexpr,
+    DIM: tl.constexpr, BLOCK_D: tl.constexpr, ROTARY: tl.constexpr, ALIGN: tl.constexpr, DENSE: tl.constexpr,
+    BLOCKS: tl.constexpr, TRAINED: tl.constexpr, RUN: tl.constexpr,
+):  # fmt: skip
+    """A program serves one token; or, if TRAINED, one block of heads over a run of tokens."""
+    program = tl.program_id(0)
+    if TRAINED:
+        Q_BLOCKS: tl.constexpr = (Q_HEADS + Q_BLOCK - 1) // Q_BLOCK
+        start, block = program // BLOCKS * RUN, program % BLOCKS
+        stop = tl.minimum(start + RUN, tokens)
+        if block < Q_BLOCKS:
+            total = _run_of_tokens(
+                q, q_grad, q_out, q_weight, cos, sin, start, stop, block, seq, table_b, table_s, q_b, q_s, q_h, q_d,
+                qg_b, qg_s, qg_h, qg_d, eps, offset, Q_HEADS, Q_BLOCK, DIM, BLOCK_D, ROTARY, ALIGN, DENSE,
+            )  # fmt: skip
+        else:
+            total = _run_of_tokens(
+                k, k_grad, k_out, k_weight, cos, sin, start, stop, block - Q_BLOCKS, seq, table_b, table_s,
+                k_b, k_s, k_h, k_d, kg_b, kg_s, kg_h, kg_d, eps, offset,
+                K_HEADS, K_BLOCK, DIM, BLOCK_D, ROTARY, ALIGN, DENSE,
+            )  # fmt: skip
+        # Zeros for the other weight, so that one sum over the programs finishes both.
+        channel = tl.arange(0, BLOCK_D)
+        sums = weight_sums + program.to(tl.int64) * (2 * DIM) + channel
+        tl.store(sums, tl.where(block < Q_BLOCKS, total, 0.0), mask=channel < DIM)
+        tl.store(sums + DIM, tl.where(block < Q_BLOCKS, 0.0, total), mask=channel < DIM)
+    else:
+        _one_token(
+            q, q_grad, q_out, q_weight, cos, sin, program, seq, table_b, table_s, q_b, q_s, q_h, q_d,
+            qg_b, qg_s, qg_h, qg_d, eps, offset, Q_HEADS, Q_BLOCK, DIM, BLOCK_D, ROTARY, ALIGN, DENSE,
+        )  # fmt: skip
+        _one_token(
+            k, k_grad, k_out, k_weight, cos, sin, program, seq, table_b, table_s, k_b, k_s, k_h, k_d,
+            kg_b, kg_s, kg_h, kg_d, eps, offset, K_HEADS, K_BLOCK, DIM, BLOCK_D, ROTARY, ALIGN, DENSE,
+        )  # fmt: skip
+
+
+def norm_gradients(
+    inputs: Pair,
+    grads: Pair,
+    weights: Pair,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    heads_first: bool,
+    eps: float,
+    offset: float,
+    trained: bool,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+    """Gradients of q, k and, if `trained`, of the two weights. No atomics, so every run gives the same bits."""
+    (q, k), (cos, sin, table) = inputs, layout.tables(cos, sin)
+    strides = [tensor.stride() for tensor in (*inputs, *grads)]
+    plan = plan_for("trained" if trained else "frozen", heads_first, q.shape, k.shape, table, *strides)
+    q_out, k_out = plan.outputs(q, k)
+    programs = layout.parts(plan.tokens, _RUN) * plan.blocks if trained else plan.tokens
+    sums = q.new_empty(programs, 2, q.shape[3], dtype=torch.float32) if trained else cos
+    _norm_gradient(
+        programs,
+        (q, k, *grads, q_out, k_out, cos, sin, *weights, sums),
+        (plan.tokens, *plan.scalars, eps, offset),
+        (*plan.constants, plan.blocks, trained, _RUN),
+        plan.warps,
+    )
+    q_sum, k_sum = sums.sum(0).unbind() if trained else (None, None)
+    return q_out, k_out, q_sum, k_sum

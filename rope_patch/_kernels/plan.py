@@ -1,0 +1,55 @@
+"""How a launch on q and k is laid out. It follows from shapes and strides alone, so nothing is ever autotuned."""
+
+import functools
+from typing import Literal, NamedTuple
+
+import torch
+
+from rope_patch._kernels import layout
+from rope_patch._kernels.layout import Strides
+
+# The rotation alone, with the norm, and the norm's backward pass with frozen and with trained weights.
+Kind = Literal["rope", "norm", "frozen", "trained"]
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+# The most elements in a block of heads, and the most warps for it. Both were measured on an H100.
+_TILES = {"rope": (2048, 4), "norm": (4096, 4), "frozen": (512, 2)}
+_TRAINED_HEADS = 4
+
+
+class Plan(NamedTuple):
+    tokens: int
+    out_strides: tuple[Strides, Strides]
+    # The kernels' arguments from `seq` to the last stride, and from Q_HEADS to DENSE.
+    scalars: tuple[int, ...]
+    constants: tuple[int, ...]
+    # Blocks of heads in one token's q and k.
+    blocks: int
+    warps: int
+
+    def outputs(self, q: torch.Tensor, k: torch.Tensor) -> Pair:
+        return q.new_empty_strided(q.shape, self.out_strides[0]), k.new_empty_strided(k.shape, self.out_strides[1])
+
+
+# Every layer of a model asks for the same plan, and short inputs are bound by the host.
+@functools.lru_cache(256)
+def plan_for(
+    kind: Kind, heads_first: bool, q_shape: torch.Size, k_shape: torch.Size, table: tuple[int, ...], *strides: Strides
+) -> Plan:
+    batch, seq, q_heads, dim = layout.tokens_first(q_shape, heads_first)
+    k_heads, (rotary, table_b, table_s) = layout.tokens_first(k_shape, heads_first)[2], table
+    steps = [step for each in strides for step in layout.tokens_first(each, heads_first)]
+    align = layout.alignment(dim, *table, *steps[0::4], *steps[1::4], *steps[2::4])
+    block_d = layout.block(dim)
+    tile, warps = _TILES.get(kind, (_TRAINED_HEADS * block_d, 8))
+    if kind == "rope" and dim < block_d:  # part of each block is masked, so each thread needs more of it
+        warps //= 2
+    q_block, k_block = (min(layout.block(heads), max(tile // block_d, 1)) for heads in (q_heads, k_heads))
+    return Plan(
+        batch * seq,
+        (layout.packed(seq, q_heads, dim, heads_first), layout.packed(seq, k_heads, dim, heads_first)),
+        (seq, table_b, table_s, *steps),
+        (q_heads, k_heads, q_block, k_block, dim, block_d, rotary, align, set(steps[3::4]) == {1}),
+        layout.parts(q_heads, q_block) + layout.parts(k_heads, k_block),
+        max(min(warps, max(q_block, k_block) * block_d // 256), 1),
+    )
