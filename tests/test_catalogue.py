@@ -6,6 +6,9 @@ import runpy
 import pytest
 
 import rope_patch
+from rope_patch._cli import faults
+from rope_patch._integrations import all_patches
+from rope_patch._registry import FAMILIES
 from tests.support import catalogue
 from tests.support.stack import STACK, let_old_trl_import
 
@@ -22,3 +25,42 @@ def test_script_fails_on_stock_and_passes_with_the_plugin(page, tmp_path, monkey
         runpy.run_path(str(page.script), run_name="__main__")
     rope_patch.apply(strict=True)
     runpy.run_path(str(page.script), run_name="__main__")
+
+
+# These make a run faster, warn, or carry other patches. They mend no fault, and so have no page.
+NO_FAULT = {
+    "rope", "qk_norm_rope", "vision_rope", "varlen_packing", "varlen_padding", "varlen_vision", "unsloth_kernels",
+    "length_warning", "trainer_logs", "unsloth_loader", "device_map_hooks",
+}  # fmt: skip
+
+
+def test_the_pages_the_patches_and_the_doctor_are_in_step():
+    pages = {page.folder.name: tuple(page.patches) for page in catalogue.pages()}
+    assert pages == {fault.name: fault.patches for fault in faults.FAULTS}
+    registered = {patch.name for patch in all_patches(FAMILIES.values())}
+    assert {name for names in pages.values() for name in names} == registered - NO_FAULT
+    assert registered > NO_FAULT
+    index = (catalogue.ROOT / "patches/README.md").read_text()
+    assert set(re.findall(r"\]\(([\w-]+)\)", index)) == pages.keys()
+
+
+def pins(stack):
+    found = {}
+    for line in (catalogue.ROOT / "tests/stacks" / stack).read_text().splitlines():
+        found.update(pins(line[3:]) if line.startswith("-r ") else [line.split("==")] if "==" in line else [])
+    return found
+
+
+@pytest.mark.parametrize("page", catalogue.pages(), ids=lambda page: page.folder.name)
+def test_the_doctor_names_a_fault_on_each_stack_that_shows_it(page):
+    assert page.stacks and page.script.exists()
+    for stack in page.stacks:
+        installed = pins("newest.txt") | pins(f"{stack}.txt")
+        assert page.folder.name in [fault.name for fault in faults.of_stack(installed)]
+        assert not faults.newer_than_tested(installed)
+
+
+def test_the_doctor_does_not_name_a_fault_that_upstream_has_mended():
+    names = {fault.name for fault in faults.of_stack({"transformers": "5.28.0.dev0", "unsloth": "2026.10.9"})}
+    assert not names & {"qwen3-5-flash-attention-nan", "video-time-positions", "unsloth-dropped-scaling"}
+    assert faults.newer_than_tested({"transformers": "5.28.0.dev0"}) == ["transformers"]

@@ -1,0 +1,61 @@
+import json
+
+import pytest
+import torch
+
+import rope_patch
+from rope_patch._cli import comparison, main
+from tests.support import process
+from tests.support.stack import has_family
+
+
+@pytest.fixture(autouse=True)
+def leave_the_process_as_it_was(monkeypatch, caplog):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    caplog.set_level("WARNING", "rope_patch")
+    monkeypatch.setattr("transformers.logging.set_verbosity_error", lambda: None)
+
+
+@pytest.mark.stacks
+def test_json_has_the_stack_its_faults_the_patches_and_no_mismatch():
+    done = process.python("-m", "rope_patch", "doctor", "--json")
+    findings = json.loads(done.stdout)
+    assert "[1/" in done.stderr
+    assert findings["ok"] and findings["stack"]["torch"].startswith(torch.__version__.partition("+")[0])
+    assert {check["outcome"] for check in findings["checks"]} == {"ok"}
+    assert len(findings["checks"]) == (21 if has_family("qwen3_5") else 17)
+    faults = {fault["name"] for fault in findings["faults"]}
+    assert "packed-samples-see-each-other" in faults and "unsloth-dynamic-ntk" not in faults
+    states = {(entry["name"], entry["target"]): entry["state"] for entry in findings["report"]["entries"]}
+    assert states["qk_norm_rope", "qwen3_moe"] == "active"
+
+
+def test_a_wrong_kernel_is_a_mismatch(monkeypatch, triton_backend, capsys):
+    from rope_patch._kernels import rotary
+
+    def backward_turns_the_wrong_way(q, k, cos, sin, heads_first, pairs=False, transpose=False):
+        return rotate(q, k, cos, sin, heads_first, pairs)
+
+    rotate = rotary.rotate
+    monkeypatch.setattr(rotary, "rotate", backward_turns_the_wrong_way)
+    monkeypatch.setattr(comparison, "_FAMILIES", ["llama"])
+    assert main(["doctor"]) == 1
+    assert "training: MISMATCH  generation: ok" in capsys.readouterr().out
+
+
+def test_a_skipped_patch_leaves_its_fault_unmended(monkeypatch, capsys):
+    from transformers.models.llama import modeling_llama
+
+    monkeypatch.setattr(modeling_llama.LlamaRotaryEmbedding, "__init__", lambda self, config: None)
+    monkeypatch.setattr(comparison, "_FAMILIES", ["qwen3"])
+    assert main(["doctor"]) == 0
+    assert "NOT mended where dynamic_ntk is skipped" in capsys.readouterr().out
+
+
+def test_a_bad_back_end_is_one_line(monkeypatch, capsys):
+    monkeypatch.setenv("ROPE_PATCH_BACKEND", "cuda")
+    with pytest.raises(SystemExit, match="2"):
+        main(["doctor"])
+    assert capsys.readouterr().err == "rope-patch: ROPE_PATCH_BACKEND is 'cuda'. Set it to auto, triton or torch.\n"
+    monkeypatch.undo()
+    assert not rope_patch.status().applied
