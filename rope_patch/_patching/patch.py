@@ -27,10 +27,12 @@ class Patch:
     family: str | None = None
     # Given the module, says why the patch must stand down: other code has taken over what it would change.
     superseded: Callable[[ModuleType], str | None] = field(default=lambda _: None, compare=False)
+    # What the report calls it, if neither its family nor its module will do.
+    label: str | None = None
 
     @property
     def target(self) -> str:
-        return self.family or self.module
+        return self.label or self.family or self.module
 
 
 def require(owner: Any, name: str) -> Any:

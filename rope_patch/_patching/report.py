@@ -39,7 +39,7 @@ class Report:
             lines += [_row(state, text) for text in _grouped([entry for entry in entries if entry not in absent])]
             if absent:
                 why = "for the import of" if state == "waiting" else NOT_INSTALLED
-                lines.append(_row(state, f"{why}: {_join(entry.target.partition('.')[0] for entry in absent)}"))
+                lines.append(_row(state, f"{why}: {_join(map(_library, absent))}"))
         if self.repairs:
             lines.append(_row("repaired", ", ".join(f"{kind} x{count}" for kind, count in self.repairs.items())))
         return "\n".join(lines)
@@ -55,6 +55,11 @@ def _grouped(entries: list[Entry]) -> Iterator[str]:
         names[_join(each), detail].append(name)
     for (where, detail), each in names.items():
         yield f"{where}: {_join(each)}" + (f" ({detail})" if detail else "")
+
+
+def _library(entry: Entry) -> str:
+    # transformers itself is always there, so its modules are named in full.
+    return entry.target if entry.target.startswith("transformers.") else entry.target.partition(".")[0]
 
 
 def _join(words: Iterable[str]) -> str:

@@ -12,7 +12,7 @@ import rope_patch
 from rope_patch.testing import tiny_model
 from tests.support.kernels import count_launches
 from tests.support.models import assert_same, logits_and_gradients, padded_batch
-from tests.support.stack import DEVICE
+from tests.support.stack import DEVICE, has_family
 
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
@@ -25,7 +25,7 @@ def whole(tensors):
 
 
 def data_parallel(wrap):
-    for family in ("qwen3", "qwen3_5"):
+    for family in filter(has_family, ("qwen3", "qwen3_5")):
         build = lambda: tiny_model(family, text_only=family == "qwen3_5").to(DEVICE).train()  # noqa: B023, E731
         batches = [padded_batch(family, "right", images=False) for _ in range(WORLD)]
         for rank, batch in enumerate(batches):

@@ -104,9 +104,7 @@ def test_repairs_reach_a_model_that_accelerate_hooked_before_apply():
 
 @pytest.mark.parametrize("order", ["before", "after"])
 def test_a_model_prepared_for_hub_kernels_rotates_once(order):
-    kernels = pytest.importorskip("kernels")
-    if not hasattr(tiny_model("qwen3"), "use_kernels") or not hasattr(kernels, "use_kernel_mapping"):
-        pytest.skip("this stack has no hub kernels")
+    kernels = pytest.importorskip("kernels", exc_type=ImportError)
     model, batch = tiny_model("qwen3").to(DEVICE), padded_batch("qwen3")
     stock = logits_and_gradients(model, batch)
     if order == "before":

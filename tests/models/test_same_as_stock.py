@@ -99,7 +99,9 @@ def test_deepseek_with_yarn(interleave):
 def test_autocast_with_fp32_weights(family):
     model = tiny_model(family).to(DEVICE).train()
     run = torch.autocast(DEVICE, torch.float16)(model)
-    assert compare(model, padded_batch(family, images=False), run, tolerance=0.03)[text_kernel(family)]
+    # No padding: there, some releases' linear attention gives NaN in fp16 on stock.
+    longest_row = {name: rows[1:] for name, rows in padded_batch(family, images=False).items()}
+    assert compare(model, longest_row, run, tolerance=0.03)[text_kernel(family)]
 
 
 @pytest.mark.parametrize("family", families("llama", "qwen3"))

@@ -114,7 +114,7 @@ def test_report_says_who_runs_the_layers(tmp_path):
     rope_patch.apply(strict=True)
     for _ in range(2):  # each load overwrites the forwards again
         load(save(tmp_path))
-        states = {entry.name: entry.state for entry in rope_patch.status().entries if entry.target == "qwen3"}
+        states = {entry.name: entry.state for entry in rope_patch.status().entries if entry.target.endswith("qwen3")}
         assert (states["unsloth_rotary_table"], states["rope"], states["packing"]) == ("active", "replaced", "replaced")
 
 

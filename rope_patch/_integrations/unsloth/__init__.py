@@ -24,14 +24,15 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
     for family in families:
         if family.name not in _FAST:
             continue
-        module = f"unsloth.models.{family.name}"
-        yield Patch("unsloth_rotary_table", module, partial(fast_models.install_family, family), family.name)
+        installers = {"unsloth_rotary_table": partial(fast_models.install_family, family)}
         if family.name != "mistral":  # its attention has always read the positions
-            yield Patch("unsloth_positions", module, partial(positions.install, family), family.name)
+            installers["unsloth_positions"] = partial(positions.install, family)
         if family.name in ("mistral", "qwen3"):
-            yield Patch("unsloth_causal_attention", module, partial(causal.install, family), family.name)
+            installers["unsloth_causal_attention"] = partial(causal.install, family)
         if family.name == "qwen3":
-            yield Patch("unsloth_kernels", module, kernels.install, family.name)
+            installers["unsloth_kernels"] = partial(kernels.install)
+        for name, install in installers.items():
+            yield Patch(name, f"unsloth.models.{family.name}", install, family.name, label=f"unsloth.{family.name}")
 
 
 def settle(model: torch.nn.Module, *, yarn: bool) -> None:

@@ -74,8 +74,9 @@ def read(arguments: Mapping[str, Any], tokens: Tensor, mask: Tensor | None) -> B
     """The boundaries of ``tokens`` (ids or embeddings) under a 2-D mask; None if the shapes are beyond repair."""
     batch, length = tokens.shape[:2]
     cache = cache_of(arguments)
-    # Static caches count in a tensor that they update in place.
-    past = 0 if cache is None else cache.get_seq_length() + 0
+    past = 0 if cache is None else cache.get_seq_length()
+    if isinstance(past, Tensor):  # static caches update it in place, and some give it an axis
+        past = past.reshape(()).clone()
 
     positions = _text_positions(arguments.get("position_ids"))
     if positions is not None:

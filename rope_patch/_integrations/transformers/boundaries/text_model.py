@@ -104,8 +104,8 @@ class _Router:
         # Generation brings a cache, and keeps sdpa.
         may_use_varlen = implementation == "sdpa" and cache is None
         if not may_be_packed:
-            may_unpad = mask is not None and may_use_varlen and tokens.is_cuda and not traced
-            if not (may_unpad and varlen.pays_for_padding(*tokens.shape[:2]) and not mask.all()):
+            may_unpad = may_use_varlen and tokens.is_cuda and not traced and varlen.pays_for_padding(*tokens.shape[:2])
+            if mask is None or not may_unpad or mask.all():
                 return {}
         # With a cache, cu_seq_lens describe the cached keys as well: the caller is steering the kernel.
         if flash and cache is not None and (traced or (told and cache.get_seq_length() > 0)):

@@ -20,7 +20,8 @@ _PROCESSORS = {"qwen2_vl": "Qwen2VLProcessor", "qwen2_5_vl": "Qwen2_5_VLProcesso
 
 def patches() -> Iterator[Patch]:
     for name, class_name in _PROCESSORS.items():
-        yield Patch("vision_processor", f"transformers.models.{name}.processing_{name}", partial(_install, class_name))
+        module = f"transformers.models.{name}.processing_{name}"
+        yield Patch("vision_processor", module, partial(_install, class_name), label=class_name)
 
 
 def is_patched(processor: Any) -> bool:

@@ -43,6 +43,8 @@ class KnownNorms:
         if any(_hooks(state)):
             return None
         forward = state.get("forward") or type(norm).forward
+        if getattr(forward, "__self__", None) is norm:  # hub kernels bind the class's own where they have none
+            forward = forward.__func__
         if forward is self._forward and type(norm) is self._class and self._is_upstreams:
             offset = self._offset
         # Accelerate's wrappers take on the name of what they wrap.
