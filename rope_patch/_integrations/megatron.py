@@ -13,7 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from rope_patch import _notices
 from rope_patch._errors import RopePatchError
-from rope_patch._patching import Ledger, Patch, Unsupported, require
+from rope_patch._patching import Ledger, Patch, parameter_names, require
 from rope_patch._patching.ledger import Function
 from rope_patch._registry import Family
 from rope_patch.ops import _checks
@@ -34,7 +34,7 @@ def _install_table_check(module: ModuleType, ledger: Ledger) -> None:
     # The public functions look these classes up on each call, so it does not matter how they were imported.
     for name, tokens in (("ApplyMLARotaryEmbQ", "q"), ("ApplyMLARotaryEmbKV", "kv")):
         function = require(module, name)
-        _require_parameters(function.forward, tokens, "cos", "sin", "emb_dim", f"cu_seqlens_{tokens}", "cp_size")
+        parameter_names(function.forward, tokens, "cos", "sin", "emb_dim", f"cu_seqlens_{tokens}", "cp_size")
         ledger.wrap(function, "forward", partial(_checked, tokens=tokens))
 
 
@@ -78,8 +78,8 @@ def _install_head_blocks(module: ModuleType, ledger: Ledger) -> None:
     for name in _KERNELS:
         # Below the autotuner, so that its trial runs are covered too.
         kernel = require(require(module, name), "fn")
-        names = _require_parameters(require(kernel, "fn"), "head_num", "BLOCK_H")
-        ledger.wrap(kernel, "run", partial(_with_whole_blocks, heads_at=names.index("head_num")))
+        heads_at = 1 + parameter_names(require(kernel, "fn"), "head_num", "BLOCK_H").index("head_num")
+        ledger.wrap(kernel, "run", partial(_with_whole_blocks, heads_at=heads_at))
 
 
 def _with_whole_blocks(original: Function, heads_at: int) -> Function:
@@ -97,10 +97,3 @@ def _with_whole_blocks(original: Function, heads_at: int) -> Function:
         return original(*args, **kwargs)
 
     return run
-
-
-def _require_parameters(function: Function, *needed: str) -> list[str]:
-    names = list(inspect.signature(function).parameters)
-    if missing := [name for name in needed if name not in names]:
-        raise Unsupported(f"{function.__qualname__} no longer takes {', '.join(missing)}")
-    return names

@@ -1,5 +1,6 @@
 """What an integration hands to the engine."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -40,3 +41,11 @@ def require(owner: Any, name: str) -> Any:
         return getattr(owner, name)
     except AttributeError:
         raise Unsupported(f"{getattr(owner, '__name__', owner)} has no {name}") from None
+
+
+def parameter_names(method: Callable[..., Any], *needed: str) -> tuple[str, ...]:
+    """The names of a method's positional parameters after the first, which must include those needed."""
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    if missing := set(needed).difference(parameter.name for parameter in parameters):
+        raise Unsupported(f"{method.__qualname__} no longer takes {', '.join(sorted(missing))}")
+    return tuple(parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD)

@@ -11,6 +11,7 @@ from torch import Tensor
 from rope_patch._errors import RopePatchError
 from rope_patch._positions.media import MODALITIES, SECONDS, Array, Modality, Vision, blocks_of, take, to_host
 from rope_patch._positions.slots import Tokens, runs, try_to_place
+from rope_patch._positions.tokens import tokens_of
 
 # Every Qwen tower merges 2 x 2 patches into a token. It matters only where the ids are all there is to go by.
 _MERGE = 2
@@ -26,7 +27,7 @@ def split_batch(batch: Mapping[str, Any], n: int) -> list[dict[str, Any]]:
         batch: What a processor or collator returns, as tensors.
         n: From 1 to the number of rows.
     """
-    tokens = batch.get("inputs_embeds") if batch.get("input_ids") is None else batch["input_ids"]
+    tokens = tokens_of(batch)
     if not isinstance(tokens, Tensor) or tokens.ndim < 2:
         raise RopePatchError("split_batch needs input_ids or inputs_embeds as a tensor with a row for each sample.")
     rows = len(tokens)

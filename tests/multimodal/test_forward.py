@@ -255,9 +255,9 @@ def test_nothing_sticks_to_the_model():
 @pytest.mark.parametrize(
     ("name", "altered", "reason"),
     [
-        ("get_rope_index", lambda self, tokens: None, "takes no attention_mask"),
-        ("get_placeholder_mask", lambda self, ids: None, "takes no image_features"),
-        ("forward", lambda self, batch: None, "takes no image_grid_thw"),
+        ("get_rope_index", lambda self, tokens: None, "no longer takes attention_mask"),
+        ("get_placeholder_mask", lambda self, ids: None, "no longer takes image_features"),
+        ("forward", lambda self, batch: None, "no longer takes image_grid_thw"),
         (
             "get_rope_index",
             lambda self, input_ids, image_grid_thw, attention_mask: (input_ids.expand(3, -1, -1), 0),

@@ -24,6 +24,7 @@ def test_forward_and_backward(checkpoint, length, start):
     rope_patch.apply(strict=True)
     ids, inputs = tokens(length), {} if start is None else {"position_ids": positions(start, start + length)}
     ours = gradients(load(checkpoint, LIMIT, dtype=torch.bfloat16), ids, **inputs)
+    inputs["attention_mask"] = torch.ones_like(ids)  # or transformers 4 builds a dense mask, of 16 GiB
     rounded, exact = (
         list(map(error, ours, gradients(stock(checkpoint, dtype=dtype), ids, **inputs)))
         for dtype in (torch.bfloat16, torch.float32)

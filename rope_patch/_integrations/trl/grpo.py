@@ -4,10 +4,10 @@ from types import ModuleType
 from typing import Any
 
 from rope_patch._integrations.transformers.multimodal import processor
-from rope_patch._integrations.transformers.multimodal.release import TYPES, parameter_names
+from rope_patch._integrations.transformers.multimodal.release import TYPES
 from rope_patch._integrations.transformers.multimodal.scope import prompts_end_at
 from rope_patch._integrations.trl.rows import images_of, note_rows_with_none
-from rope_patch._patching import Ledger, require
+from rope_patch._patching import Ledger, parameter_names, require
 from rope_patch._patching.ledger import Function
 
 

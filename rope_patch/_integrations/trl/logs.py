@@ -6,8 +6,7 @@ The callback's own `on_log` would be too late: the trainer tells TensorBoard and
 from types import ModuleType
 from typing import Any
 
-from rope_patch._integrations.transformers.multimodal.release import parameter_names
-from rope_patch._patching import Ledger, require
+from rope_patch._patching import Ledger, parameter_names, require
 from rope_patch._patching.ledger import Function
 
 

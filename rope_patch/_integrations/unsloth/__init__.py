@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -24,13 +25,13 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
     for family in families:
         if family.name not in _FAST:
             continue
-        installers = {"unsloth_rotary_table": partial(fast_models.install_family, family)}
+        installers: dict[str, Any] = {"unsloth_rotary_table": partial(fast_models.install_family, family)}
         if family.name != "mistral":  # its attention has always read the positions
             installers["unsloth_positions"] = partial(positions.install, family)
         if family.name in ("mistral", "qwen3"):
             installers["unsloth_causal_attention"] = partial(causal.install, family)
         if family.name == "qwen3":
-            installers["unsloth_kernels"] = partial(kernels.install)
+            installers["unsloth_kernels"] = kernels.install
         for name, install in installers.items():
             yield Patch(name, f"unsloth.models.{family.name}", install, family.name, label=f"unsloth.{family.name}")
 

@@ -14,10 +14,11 @@ from rope_patch._integrations.transformers.long_context.config import read_scali
 from rope_patch._integrations.transformers.long_context.length import text_models, warn_if_uncovered
 from rope_patch._integrations.unsloth import loading, tables
 from rope_patch._integrations.unsloth.takeover import has_taken_over
-from rope_patch._patching import Ledger, NotNeeded, Unsupported, require
+from rope_patch._patching import Ledger, NotNeeded, parameter_names, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
 from rope_patch._positions.scaling import LONGEST, check_length
+from rope_patch._positions.tokens import tokens_of
 from rope_patch._registry import Family
 
 # Unsloth's decode step wants this many rows beyond the length of its key cache.
@@ -91,9 +92,7 @@ Binder = Callable[[tuple[Any, ...], Mapping[str, Any]], dict[str, Any]]
 
 
 def _binder(forward: Function) -> Binder:
-    names = list(inspect.signature(forward).parameters)[1:]
-    if missing := {"input_ids", "position_ids", "past_key_values"}.difference(names):
-        raise Unsupported(f"{forward.__name__} no longer takes {', '.join(sorted(missing))}")
+    names = parameter_names(forward, "input_ids", "position_ids", "past_key_values")
     return lambda args, kwargs: {**dict(zip(names, args, strict=False)), **kwargs}
 
 
@@ -166,7 +165,7 @@ def _reach(position_ids: torch.Tensor) -> int:
 
 
 def _token_count(inputs: Mapping[str, Any]) -> int:
-    tokens = inputs.get("input_ids") if inputs.get("input_ids") is not None else inputs.get("inputs_embeds")
+    tokens = tokens_of(inputs)
     return 0 if tokens is None else tokens.shape[1]
 
 

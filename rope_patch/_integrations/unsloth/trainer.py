@@ -9,10 +9,9 @@ from types import ModuleType
 from typing import Any
 
 from rope_patch import _notices
-from rope_patch._integrations.transformers.multimodal.release import parameter_names
 from rope_patch._integrations.transformers.multimodal.scope import prompts_end_at
 from rope_patch._integrations.trl import grpo
-from rope_patch._patching import Ledger, NotNeeded
+from rope_patch._patching import Ledger, NotNeeded, parameter_names
 from rope_patch._patching.ledger import Function
 from rope_patch._positions.media import IMAGE, take
 

@@ -14,6 +14,7 @@ from rope_patch._errors import RopePatchError
 from rope_patch._integrations.transformers.boundaries import attention, batch, masks, upstream, varlen
 from rope_patch._patching import Ledger, NotNeeded, Unsupported, require
 from rope_patch._patching.ledger import Function
+from rope_patch._positions.tokens import tokens_of
 from rope_patch._registry import Family
 
 # Each causal mask builder, and whether it has a sliding window.
@@ -27,8 +28,8 @@ _varlen_patches: dict[tuple[str, str], tuple[varlen.Varlen, Ledger]] = {}
 
 
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
-    forward = upstream.Forward(module, family.class_name(family.text_model))
-    forward.takes("input_ids", "attention_mask", "position_ids", "inputs_embeds")
+    inputs = ("input_ids", "attention_mask", "position_ids", "inputs_embeds")
+    forward = upstream.Forward(module, family.class_name(family.text_model), *inputs)
     forward.uses("create_causal_mask")
     forward.must_only_pass_on("attention_mask")
     forward.must_pass_kwargs_to("layer")
@@ -67,7 +68,7 @@ def require_packing(module: ModuleType) -> None:
 
 
 class _Router:
-    def __init__(self, module: ModuleType, table: Any, parameters: list[str], ledger: Ledger) -> None:
+    def __init__(self, module: ModuleType, table: Any, parameters: tuple[str, ...], ledger: Ledger) -> None:
         self.module = module
         self.table = table
         self.parameters = parameters
@@ -83,8 +84,7 @@ class _Router:
         return forward
 
     def _changes(self, model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-        tokens = arguments.get("input_ids")
-        tokens = arguments.get("inputs_embeds") if tokens is None else tokens
+        tokens = tokens_of(arguments)
         mask, cache = arguments.get("attention_mask"), batch.cache_of(arguments)
         told = arguments.get("cu_seq_lens_q") is not None
         if tokens is None or tokens.ndim < 2 or tokens.numel() == 0 or (tokens.shape[1] == 1 and not told):

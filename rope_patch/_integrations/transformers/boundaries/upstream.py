@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from rope_patch._patching import NotNeeded, Unsupported, require
+from rope_patch._patching import NotNeeded, Unsupported, parameter_names, require
 
 
 def origin(function: Callable[..., Any]) -> str:
@@ -26,7 +26,7 @@ def is_stock(function: Callable[..., Any]) -> bool:
 class Forward:
     """The source of a class's own forward."""
 
-    def __init__(self, module: ModuleType, class_name: str) -> None:
+    def __init__(self, module: ModuleType, class_name: str, *needed_parameters: str) -> None:
         self.owner = require(module, class_name)
         self.label = f"{class_name}.forward"
         source = origin(self.owner.forward)
@@ -35,13 +35,9 @@ class Forward:
         if source != module.__name__:
             raise Unsupported(f"{self.label} was replaced by {source}")
         body = inspect.unwrap(self.owner.forward)
-        self.parameters = list(inspect.signature(body).parameters)[1:]
+        self.parameters = parameter_names(body, *needed_parameters)
         self.nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(body)))))
         self.names = frozenset(map(_name, self.nodes))
-
-    def takes(self, *names: str) -> None:
-        if missing := [name for name in names if name not in self.parameters]:
-            raise Unsupported(f"{self.label} no longer takes {', '.join(missing)}")
 
     def uses(self, name: str) -> None:
         if name not in self.names:

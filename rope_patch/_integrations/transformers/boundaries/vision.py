@@ -21,7 +21,7 @@ _longest: Any = WeakIdKeyDictionary()
 
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     forward = upstream.Forward(module, family.class_name(family.vision_attention))
-    if forward.parameters[:2] != ["hidden_states", "cu_seqlens"]:
+    if forward.parameters[:2] != ("hidden_states", "cu_seqlens"):
         raise Unsupported(f"{forward.label} no longer begins with hidden_states and cu_seqlens")
     for name in ("ALL_ATTENTION_FUNCTIONS", "_attn_implementation", "split"):
         forward.uses(name)

@@ -18,9 +18,11 @@ from rope_patch._integrations.transformers.multimodal.layout import (
     read_layout,
 )
 from rope_patch._integrations.transformers.multimodal.numbering import Chunk
-from rope_patch._integrations.transformers.multimodal.release import TYPES, Release, parameter_names
+from rope_patch._integrations.transformers.multimodal.release import TYPES, Release
+from rope_patch._patching import parameter_names
 from rope_patch._patching.ledger import Function
 from rope_patch._positions.media import MODALITIES, Modality
+from rope_patch._positions.tokens import tokens_of
 
 # [batch, seq] for each modality whose placeholders are not simply all its slots.
 Slots = dict[Modality, Tensor]
@@ -33,7 +35,7 @@ def build_forward(release: Release, original: Function) -> Function:
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         inputs = dict(zip(names, args, strict=False), **kwargs)
-        tokens = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
+        tokens = tokens_of(inputs)
         given = inputs.get("position_ids")
         if tokens is None or tokens.shape[1] == 0 or tokens.is_meta or not numbers_by_our_index(self):
             return original(self, **inputs)

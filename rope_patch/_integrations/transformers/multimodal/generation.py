@@ -19,11 +19,12 @@ from rope_patch._integrations.transformers.multimodal.layout import (
     has_grids,
     read_layout,
 )
-from rope_patch._integrations.transformers.multimodal.release import TYPES, Release, parameter_names
-from rope_patch._patching import Ledger
+from rope_patch._integrations.transformers.multimodal.release import TYPES, Release
+from rope_patch._patching import Ledger, parameter_names
 from rope_patch._patching.ledger import Function
 from rope_patch._positions.media import MODALITIES, SECONDS, take, to_host
 from rope_patch._positions.slots import Placed, check_pixels
+from rope_patch._positions.tokens import tokens_of
 
 _MEDIA_KEYS = (*(key for modality in MODALITIES for key in (modality.pixels, modality.grids)), SECONDS, ENCODED)
 
@@ -76,7 +77,7 @@ def _number_each_step(release: Release, original: Function) -> Function:
         drop_empty(whole)
         # Any ids keep upstream from working out its own.
         prepared = original(self, **{**whole, "position_ids": torch.zeros_like(whole["input_ids"])})
-        tokens = prepared["inputs_embeds"] if prepared.get("input_ids") is None else prepared["input_ids"]
+        tokens = tokens_of(prepared)
         if tokens.shape[1] == 1:
             chunk = {key: value for key, value in whole.items() if key not in _MEDIA_KEYS}
         else:

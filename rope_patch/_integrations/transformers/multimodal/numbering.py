@@ -12,6 +12,7 @@ from rope_patch._integrations.transformers.multimodal.layout import Inputs, Layo
 from rope_patch._integrations.transformers.multimodal.release import Release
 from rope_patch._positions.boundaries import sample_starts
 from rope_patch._positions.mrope import mrope_positions
+from rope_patch._positions.tokens import tokens_of
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Chunk:
 
 
 def chunk_of(inputs: Inputs) -> Chunk:
-    tokens = inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"]
+    tokens = tokens_of(inputs)
     cache = cache_in(inputs)
     past = 0 if cache is None else cache.get_seq_length()
     if isinstance(past, Tensor) and inputs.get("cache_position") is not None:

@@ -9,8 +9,7 @@ import torch
 
 from rope_patch import _notices
 from rope_patch._errors import RopePatchError
-from rope_patch._integrations.transformers.multimodal.release import parameter_names
-from rope_patch._patching import Ledger, Patch, require
+from rope_patch._patching import Ledger, Patch, parameter_names, require
 from rope_patch._patching.ledger import Function
 from rope_patch._positions.media import IMAGE, MODALITIES
 

@@ -1,29 +1,19 @@
 """What the installed transformers does with M-RoPE, found by calling its `get_rope_index` on a few tokens."""
 
 import functools
-import inspect
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rope_patch._patching import Unsupported, require
+from rope_patch._patching import Unsupported, parameter_names, require
 from rope_patch._positions.media import IMAGE, SECONDS, Modality, Vision, blocks_of, to_host
 from rope_patch._positions.mrope import mrope_positions
 from rope_patch._positions.slots import Tokens, place
 from rope_patch._registry import Family
 
 TYPES = "mm_token_type_ids"
-
-
-def parameter_names(method: Callable[..., Any], *needed: str) -> tuple[str, ...]:
-    """The names of a method's positional parameters after ``self``, which must include those needed."""
-    parameters = list(inspect.signature(method).parameters.values())[1:]
-    if missing := set(needed).difference(parameter.name for parameter in parameters):
-        raise Unsupported(f"{method.__qualname__} takes no {', '.join(sorted(missing))}")
-    return tuple(parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD)
 
 
 class Release:
