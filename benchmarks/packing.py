@@ -51,7 +51,7 @@ def main() -> None:
         results.add(work, wall_times(beside(padded(model, rows, length, most)), 3))
     ones = torch.ones(4, 2048, dtype=torch.long, device="cuda")
     plain = step(model, 4, 2048, attention_mask=ones, position_ids=ones.cumsum(1) - 1)
-    results.add("neither, 4 x 2,048, with a mask and position ids", wall_times(beside(plain), 5))
+    results.add("neither, 4 x 2,048, with a mask and position ids", wall_times(beside(plain), 21))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The public functions: check the arguments, then hand over to the engine."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Literal
 
 import torch
@@ -12,7 +12,7 @@ from rope_patch._integrations.transformers import long_context
 from rope_patch._patching.engine import Settings, engine
 from rope_patch._patching.report import Report
 from rope_patch._positions.scaling import check_length
-from rope_patch._registry import FAMILIES
+from rope_patch._registry import FAMILIES, family_named, known_names
 
 
 def apply(
@@ -49,8 +49,8 @@ def apply(
     patches = all_patches(FAMILIES.values())
     earlier = engine.settings
     settings = Settings(
-        families=earlier.families if families is None else _known("family", families, FAMILIES),
-        skip=_known("patch", skip, {patch.name for patch in patches}) or earlier.skip,
+        families=earlier.families if families is None else known_names("family", families, FAMILIES),
+        skip=known_names("patch", skip, {patch.name for patch in patches}) or earlier.skip,
         strict=strict or earlier.strict,
         max_seq_length=earlier.max_seq_length if max_seq_length is None else int(max_seq_length),
     )
@@ -86,18 +86,10 @@ def register_family(name: str, *, like: str, prefix: str, module: str | None = N
         prefix: What its class names start with, as ``"Qwen3"`` in ``Qwen3Attention``.
         module: The module that defines them; by default ``transformers.models.<name>.modeling_<name>``.
     """
-    _known("family", like, FAMILIES)
-    family = FAMILIES[like].sibling(name, prefix, module)
+    family = family_named(like).sibling(name, prefix, module)
     for other in FAMILIES.values():
         if other != family and (other.name == name or other.module == family.module):
             raise RopePatchError(f"The family {other.name!r} is already registered, for {other.module}.")
     FAMILIES[name] = family
     if engine.applied:
         apply()
-
-
-def _known(kind: str, names: Iterable[str], known: Collection[str]) -> frozenset[str]:
-    chosen = frozenset([names] if isinstance(names, str) else names)
-    if unknown := sorted(map(repr, chosen.difference(known))):
-        raise RopePatchError(f"Unknown {kind} {', '.join(unknown)}. Known: {', '.join(sorted(known))}.")
-    return chosen

@@ -1,7 +1,10 @@
 """One row per model family: where its classes are and how it rotates."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
+
+from rope_patch._errors import RopePatchError
 
 
 @dataclass(frozen=True)
@@ -95,3 +98,15 @@ FAMILIES: dict[str, Family] = {
         replace(_LLAMA.sibling("deepseek_v3", "DeepseekV3"), latent_attention=True),
     )
 }
+
+
+def known_names(kind: str, names: Iterable[str], known: Collection[str]) -> frozenset[str]:
+    chosen = frozenset([names] if isinstance(names, str) else names)
+    if unknown := sorted(map(repr, chosen.difference(known))):
+        raise RopePatchError(f"Unknown {kind} {', '.join(unknown)}. Known: {', '.join(sorted(known))}.")
+    return chosen
+
+
+def family_named(name: str) -> Family:
+    known_names("family", name, FAMILIES)
+    return FAMILIES[name]

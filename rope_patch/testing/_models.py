@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 
-from rope_patch._registry import FAMILIES
+from rope_patch._registry import family_named
 from rope_patch.testing import _processors as tokens
 
 
@@ -19,10 +19,10 @@ def tiny_model(family: str, *, seed: int = 0, attention: str = "sdpa", text_only
         text_only: For the Qwen3.5 families, build the causal language model without its tower.
         **config: Overrides for the text config. ``rope_parameters`` is accepted on every transformers release.
     """
-    text = _text_settings(family, config)
-    if text_only or FAMILIES[family].multimodal_model is None:
+    has_tower, text = family_named(family).multimodal_model is not None, _text_settings(family, config)
+    if text_only or not has_tower:
         loader = transformers.AutoModelForCausalLM
-        model_type = family if FAMILIES[family].multimodal_model is None else f"{family}_text"
+        model_type = f"{family}_text" if has_tower else family
         built = transformers.AutoConfig.for_model(model_type, **text)
     else:
         loader = transformers.AutoModelForImageTextToText

@@ -6,7 +6,7 @@ import numpy as np
 import tokenizers
 import transformers
 
-from rope_patch._registry import FAMILIES
+from rope_patch._registry import family_named
 
 TRANSFORMERS_5 = not transformers.__version__.startswith("4.")
 
@@ -51,7 +51,7 @@ def tiny_image(family: str, height: int, width: int, seed: int = 0) -> Any:
 def tiny_processor(family: str, padding_side: str = "right") -> Any:
     """The processor of a vision family, or the tokenizer of a text family. One byte of text is one token."""
     tokenizer = _tokenizer(padding_side)
-    if FAMILIES[family].multimodal_model is None:
+    if family_named(family).multimodal_model is None:
         return tokenizer
 
     def geometry() -> dict[str, Any]:

@@ -172,3 +172,8 @@ def test_the_report_does_not_call_a_family_absent_because_unsloth_is():
     tiny_model("llama")
     absent = [line for line in str(rope_patch.apply()).splitlines() if "not installed" in line or "waiting" in line]
     assert "unsloth" in " ".join(absent) and "llama" not in " ".join(absent)
+
+
+def test_an_unknown_tiny_model_lists_the_families():
+    with pytest.raises(rope_patch.RopePatchError, match=r"Unknown family 'qwen4'\. Known: deepseek_v3, llama"):
+        tiny_model("qwen4")

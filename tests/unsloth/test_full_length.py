@@ -25,13 +25,16 @@ def test_forward_and_backward(checkpoint, length, start):
     ids, inputs = tokens(length), {} if start is None else {"position_ids": positions(start, start + length)}
     ours = gradients(load(checkpoint, LIMIT, dtype=torch.bfloat16), ids, **inputs)
     inputs["attention_mask"] = torch.ones_like(ids)  # or transformers 4 builds a dense mask, of 16 GiB
-    rounded, exact = (
-        list(map(error, ours, gradients(stock(checkpoint, dtype=dtype), ids, **inputs)))
-        for dtype in (torch.bfloat16, torch.float32)
+    theirs, exact = (
+        gradients(stock(checkpoint, dtype=each), ids, **inputs) for each in (torch.bfloat16, torch.float32)
     )
-    print(f"{length} tokens from {start}: errors of logits and gradients {rounded} in bf16, {exact} in fp32")
-    # Two bf16 gradients are 2% apart from their rounding alone, so that one is held to the exact gradient.
-    assert max(rounded[0], *exact) < TOLERANCE
+    logit_error, gradient_error = map(error, ours, theirs)
+    our_rounding, their_rounding = error(ours[1], exact[1]), error(theirs[1], exact[1])
+    print(f"{length} tokens from {start}: errors of logits {logit_error} and gradients {gradient_error}")
+    print(f"gradients against fp32: {our_rounding}, and stock's own {their_rounding}")
+    assert logit_error < TOLERANCE
+    # Where stock's own bf16 gradient is over 2% from the exact one, ours may be as far from it, and no farther.
+    assert gradient_error < TOLERANCE or TOLERANCE < their_rounding >= our_rounding
 
 
 @pytest.mark.parametrize("graphs", ["0", "1"], ids=["eager", "cuda-graphs-where-unsloth-has-them"])

@@ -1,0 +1,21 @@
+import re
+import runpy
+import sys
+
+import pytest
+
+from rope_patch.testing import tiny_model, tiny_processor
+from tests.support.process import ROOT
+
+
+def test_the_demo_prints_stocks_loss_beside_ours(tmp_path, monkeypatch, capsys):
+    for name in ("set_verbosity_error", "disable_progress_bar"):
+        monkeypatch.setattr(f"transformers.logging.{name}", lambda: None)
+    tiny_model("llama").save_pretrained(tmp_path)
+    tiny_processor("llama").save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["demo.py", "--model", str(tmp_path), "--steps", "3"])
+    runpy.run_path(str(ROOT / "examples/demo.py"))["main"]()
+    printed = capsys.readouterr().out
+    stock, patched = zip(*re.findall(r"loss, step \d +([\d.]+) +([\d.]+)", printed), strict=True)
+    assert len(stock) == 3 and list(map(float, patched)) == pytest.approx(list(map(float, stock)), abs=0.02)
+    assert "ms a step" in printed and "active" in printed
