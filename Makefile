@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 # The longest first, since they run two at a time.
-STACKS := unsloth-2026.4 unsloth-2026.10 tf-5.17 tf-5.5 tf-4.57 unsloth-2025.8 tf-5.3 peers deepspeed
+STACKS := unsloth-2026.4 unsloth-2026.10 tf-5.17 tf-5.5 tf-4.57 torch-2.11 unsloth-2025.8 tf-5.3 peers deepspeed
 
 .PHONY: demo test lint test-stacks benchmark
 .PRECIOUS: .stacks/%/ready
@@ -34,6 +34,7 @@ test-stacks: $(READY)
 
 test-on-%: SELECTION = -m stacks
 test-on-tf-5.3: SELECTION = -m stacks tests/test_catalogue.py tests/boundaries
+test-on-torch-2.11: SELECTION = tests/boundaries/test_compile.py -k real_operator
 test-on-peers: SELECTION = tests/test_catalogue.py tests/peers
 test-on-deepspeed: SELECTION = tests/distributed -k zero3
 test-on-unsloth-%: SELECTION = tests/unsloth

@@ -1,5 +1,6 @@
 """Stand-ins for attention kernels that need a GPU or the flash-attn package. The code that calls them is real."""
 
+import functools
 import inspect
 from itertools import pairwise
 
@@ -75,3 +76,22 @@ def use_flash(model, monkeypatch):
     for config in (model.config, *(getattr(model.config, name) for name in model.config.sub_configs)):
         config._attn_implementation_internal = "flash_attention_2"
     return model
+
+
+@functools.cache
+def give_the_operator_cpu_kernels():
+    """Beneath PyTorch's own varlen operator, so that a compiler meets the real one. Causal, and for good."""
+
+    def attend(q, k, v, *layout):
+        return by_segment(q, k, v, *layout[:4], None, (-1, 0))
+
+    @torch_varlen._varlen_attn.register_kernel("cpu")
+    def forward(q, k, v, *layout):
+        output = torch.empty_like(q).copy_(attend(q, k, v, *layout))
+        return output, torch.zeros(q.shape[1], len(q)), torch.zeros(2, dtype=torch.uint64)
+
+    @torch_varlen._varlen_attn_backward.register_kernel("cpu")
+    def backward(grad, q, k, v, output, log_sums, *layout):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            gradients = torch.func.vjp(lambda *states: attend(*states, *layout), q, k, v)[1](grad)
+        return tuple(torch.empty_like(x).copy_(gradient) for x, gradient in zip((q, k, v), gradients, strict=True))

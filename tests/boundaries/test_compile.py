@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounter
 import rope_patch
 from tests.boundaries import kernels
 from tests.boundaries.samples import alone, assert_same, model_for, offsets_of, pack, random_samples, together, without
-from tests.support.stack import families
+from tests.support.stack import DEVICE, STACK, families
 
 
 @pytest.fixture(autouse=True)
@@ -63,3 +63,21 @@ def test_a_collators_offsets_bring_the_varlen_kernel_into_one_graph(monkeypatch)
     assert len(graphs) == 1
     assert "_varlen_attn" in graphs[0]
     assert "scaled_dot_product_attention" not in graphs[0]
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="test_gpu.py has this with the real kernels")
+@pytest.mark.parametrize("whole", [True, False], ids=["model", "layers"])
+def test_the_real_operator_compiles_forward_and_backward(whole, monkeypatch):
+    model, samples = model_for("qwen3", "varlen", monkeypatch, num_hidden_layers=1), random_samples(6, 1, 2, 5)
+    monkeypatch.setattr(kernels.torch_varlen, "varlen_attn", kernels.PYTORCH_KERNEL)
+    kernels.give_the_operator_cpu_kernels()
+    expected = alone(model, samples)
+    rope_patch.apply(strict=True)
+    # Inductor takes a minute on a CPU, so only one stack pays for it.
+    backend = "inductor" if STACK == "torch-2.11" else "aot_eager"
+    (model if whole else model.model.layers[0]).compile(backend=backend, fullgraph=True)
+    with torch.profiler.profile() as profile:
+        row = without(pack(samples), "attention_mask")
+        assert_same(together(model, row, **offsets_of(samples), use_cache=False), expected)
+    assert "torch_attn::_varlen_attn_backward" in {event.name for event in profile.events()}
+    assert_same(together(model, pack(samples[:2], samples[2:], left=1), use_cache=False), expected)

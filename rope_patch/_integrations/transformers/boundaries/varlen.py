@@ -40,7 +40,7 @@ class Varlen:
         def call(queries: Segments, window: tuple[int, int]) -> Tensor:
             offsets = [each.offsets.to(query.device) for each in (queries, samples)]
             # Told that every segment is one token, the kernel switches to a layout meant for decoding.
-            longest = [torch.sym_max(each.longest, 2) for each in (queries, samples)]
+            longest = [max(each.longest, 2) for each in (queries, samples)]
             output: Tensor = self._module.varlen_attn(
                 queries.select(query), key, value, *offsets, *longest, scale=scale, window_size=window, **options
             )
