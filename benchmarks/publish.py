@@ -1,0 +1,119 @@
+"""Rewrites the tables of docs/benchmarks.md, and the charts, from the files in results/. Needs no GPU."""
+
+import json
+import re
+import statistics
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+
+RESULTS = Path(__file__).parent / "results"
+DOCS = Path(__file__).parents[1] / "docs"
+COLOURS = {
+    "rope_patch": "#d1495b", "stock": "#8d99ae", "torch.compile": "#30638e", "liger": "#00798c", "unsloth": "#66a182",
+    "megatron": "#edae49", "stock, eager": "#30638e", "stock, sdpa": "#8d99ae",
+}  # fmt: skip
+# The file and row of each whole step in the headline chart.
+HEADLINE = {
+    "Qwen3-0.6B LoRA, packed,\nlogits for one token": ("packing", "packed, 16 x 1,024"),
+    "Qwen2.5-VL-3B LoRA, 8 images": ("vision", "Qwen2.5-VL-3B, LoRA step, 8 images"),
+    "Qwen3-0.6B LoRA": ("steps", "Qwen3-0.6B, LoRA step, 4 x 2,048"),
+    "Qwen3-VL-2B LoRA, 8 images": ("vision", "Qwen3-VL-2B, LoRA step, 8 images"),
+    "Qwen3-8B LoRA, 12 layers": ("steps", "Qwen3-8B, 12 layers, LoRA step, 4 x 2,048"),
+    "Qwen3-0.6B generate": ("steps", "Qwen3-0.6B, generate 16 tokens"),
+}
+
+
+def load(name: str, part: str = "rows") -> dict[str, Any]:
+    return json.loads((RESULTS / f"{name}.json").read_text())[part]
+
+
+def convergence() -> dict[str, Any]:
+    return {shape: runs for path in sorted(RESULTS.glob("convergence_*")) for shape, runs in load(path.stem).items()}
+
+
+def gaps(runs: dict[str, Any], name: str) -> list[float]:
+    return [abs(a - b) for a, b in zip(runs[name]["loss"], runs["stock, sdpa"]["loss"], strict=True)]
+
+
+def convergence_rows() -> dict[str, Any]:
+    def row(runs: dict[str, Any]) -> dict[str, str]:
+        cells = {
+            f"{name}: mean, largest gap": f"{statistics.mean(gaps(runs, name)):.5f}, {max(gaps(runs, name)):.4f}"
+            for name in ("stock, eager", "rope_patch")
+        }
+        return {**cells, "GiB held: early, late": "{early_gib:.3f}, {late_gib:.3f}".format(**runs["rope_patch"])}
+
+    return {shape: row(runs) for shape, runs in convergence().items()}
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, dict):
+        peaks = [
+            f" ({value[key]:.1f} {unit})" for key, unit in (("peak_gib", "GiB"), ("peak_mib", "MiB")) if key in value
+        ]
+        return cell(value["ms"]) + "".join(peaks)
+    return value if isinstance(value, str) else f"{value:,.4g}"
+
+
+def table(name: str) -> str:
+    rows = convergence_rows() if name == "convergence" else load(name)
+    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+    lines = [["Work", *columns], ["---", *["--:"] * len(columns)]]
+    lines += [[work, *(cell(row.get(column, "")) for column in columns)] for work, row in rows.items()]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def with_current_tables(page: str) -> str:
+    block = re.compile(r"<!-- (\w+) -->.*?<!-- end -->", re.DOTALL)
+    return block.sub(lambda found: f"<!-- {found[1]} -->\n\n{table(found[1])}\n<!-- end -->", page)
+
+
+def draw_speed() -> Any:
+    figure, (steps, kernels) = plt.subplots(1, 2, figsize=(12, 4.6), layout="constrained")
+    gains = [load(name)[work]["stock"]["ms"] / load(name)[work]["rope_patch"]["ms"] for name, work in HEADLINE.values()]
+    steps.bar_label(steps.barh(list(HEADLINE), gains, 0.6, color=COLOURS["rope_patch"]), fmt="%.2f×", padding=3)
+    steps.axvline(1, color="0.2", linewidth=1)
+    steps.set(title="Whole steps", xlabel="times as fast as stock", xlim=(0, 1.12 * max(gains)))
+    rows = load("kernels")
+    for place, row in enumerate(rows.values()):
+        for slot, name in enumerate(name for name in COLOURS if name in row and name != "stock"):
+            gain = row["stock"] / row[name]
+            kernels.barh(place + 0.2 * slot - 0.3, gain, 0.19, color=COLOURS[name], label=name)
+    kernels.set_yticks(range(len(rows)), list(rows))
+    kernels.set(title="Kernels, forward and backward", xlabel="times as fast as stock")
+    handles, labels = kernels.get_legend_handles_labels()
+    legend = dict(zip(labels, handles, strict=True))
+    kernels.legend(legend.values(), legend, loc="lower right", ncols=3, frameon=False, fontsize=8)
+    for axis in (steps, kernels):
+        axis.invert_yaxis()
+    figure.suptitle("{gpu}, bf16, torch {torch}, transformers {transformers}".format(**load("kernels", "setup")))
+    return figure
+
+
+def draw_convergence() -> Any:
+    figure, axes = plt.subplots(2, len(convergence()), figsize=(12, 5.2), sharex=True, layout="constrained")
+    for (losses, distances), (shape, runs) in zip(axes.T, convergence().items(), strict=True):
+        for (name, run), width in zip(runs.items(), (4, 2.5, 1), strict=True):
+            losses.plot(run["loss"], color=COLOURS[name], linewidth=width, label=name)
+            if name != "stock, sdpa":
+                distances.plot(gaps(runs, name), color=COLOURS[name], linewidth=0.8)
+        losses.set_title(shape)
+        distances.set_xlabel("step")
+    axes[0, 0].set_ylabel("loss")
+    axes[1, 0].set_ylabel("gap from stock, sdpa")
+    axes[0, 0].legend(frameon=False)
+    return figure
+
+
+def main() -> None:
+    page = DOCS / "benchmarks.md"
+    page.write_text(with_current_tables(page.read_text()))
+    plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
+    for name, draw in (("speed", draw_speed), ("convergence", draw_convergence)):
+        draw().savefig(DOCS / "images" / f"{name}.png", dpi=110)
+
+
+if __name__ == "__main__":
+    main()
