@@ -137,3 +137,40 @@ def test_an_attention_function_can_use_its_layer_as_on_stock(monkeypatch):
         model(**padded_batch("qwen3"))
     assert launches["norm_rope"] == 2
     assert [(*seen[layer], layer.calls) for layer in layers] == [(True, 1, 1)] * 2
+
+
+@pytest.mark.parametrize(("name", "fused"), [("LigerRMSNorm", 2), ("SomeOtherNorm", 0)])
+def test_hub_kernels_on_the_norms_and_the_rotation(name, fused):
+    """The real `kernelize`, with local layers in place of downloaded GPU kernels."""
+    kernels = pytest.importorskip("kernels", exc_type=ImportError)
+    from transformers.models.qwen3 import modeling_qwen3 as qwen3
+
+    if not hasattr(qwen3.Qwen3RMSNorm, "kernel_layer_name"):
+        pytest.skip("this transformers does not work with the installed release of kernels")
+
+    def norm(self, hidden_states):
+        widths.add(len(self.weight))
+        return qwen3.Qwen3RMSNorm.forward(self, hidden_states)
+
+    def rotation(self, q, k, cos, sin, unsqueeze_dim=1):
+        raise AssertionError("the plugin's kernel has done this")
+
+    class Repository:
+        def __init__(self, forward):
+            self.load = lambda: type(name, (torch.nn.Module,), {"forward": forward})
+
+    model, batch, widths = tiny_model("qwen3").to(DEVICE), padded_batch("qwen3"), set()
+    stock = logits_and_gradients(model, batch)
+    rope_patch.apply(strict=True)
+    norm.__qualname__ = f"{name}.forward"
+    mapping = {"RMSNorm": {"xpu": Repository(norm)}, "rotary_pos_emb": {"xpu": Repository(rotation)}}
+    with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
+        kernels.kernelize(model, mode=kernels.Mode.TRAINING, device="xpu")
+    try:
+        with count_launches() as launches:
+            assert_same(logits_and_gradients(model, batch), stock)
+    finally:
+        with kernels.use_kernel_mapping({}, inherit_mapping=False):  # all models share the rotation
+            kernels.kernelize(model, mode=kernels.Mode.TRAINING, device="xpu")
+    assert launches["norm_rope"] == fused
+    assert widths == ({64} if fused else {64, 32})

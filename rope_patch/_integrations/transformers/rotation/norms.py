@@ -43,13 +43,18 @@ class KnownNorms:
         if any(_hooks(state)):
             return None
         forward = state.get("forward") or type(norm).forward
-        if getattr(forward, "__self__", None) is norm:  # hub kernels bind the class's own where they have none
+        if getattr(forward, "__self__", None) is norm:
             forward = forward.__func__
-        if forward is self._forward and type(norm) is self._class and self._is_upstreams:
+        own_class = self._is_upstreams and type(norm) is self._class
+        if own_class and forward is self._forward:
             offset = self._offset
         # Accelerate's wrappers take on the name of what they wrap.
-        elif probes.is_ligers(forward) and forward.__qualname__ == "LigerRMSNorm.forward" and "_hf_hook" not in state:
+        elif getattr(forward, "__qualname__", None) != "LigerRMSNorm.forward" or "_hf_hook" in state:
+            return None
+        elif probes.is_ligers(forward):
             offset = norm.offset
+        elif own_class:  # Liger's as a hub kernel, which transformers may bind unasked
+            offset = self._offset
         else:
             return None
         # FSDP1 turns a parameter into a plain attribute.
