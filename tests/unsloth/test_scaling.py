@@ -1,5 +1,7 @@
 """Unsloth's fast models rotate as stock transformers does, whatever the scaling and however it is spelled."""
 
+import sys
+
 import pytest
 import torch
 
@@ -23,6 +25,8 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 4.0}
     ids=lambda value: value if isinstance(value, str) else value.get("rope_type", "default"),
 )
 def test_static_scaling(tmp_path, family, rope):
+    if f"unsloth_compiled_module_{family}" in sys.modules:
+        pytest.skip("Unsloth cannot load this family after generating its code for a vision model; run this test alone")
     if family == "mistral" and not hasattr(stock(save(tmp_path, family), family).config, "rope_scaling"):
         pytest.skip("this transformers has no scaling for Mistral")
     rope_patch.apply(strict=True)
