@@ -9,6 +9,7 @@ import torch
 
 import rope_patch
 from rope_patch._integrations.transformers.multimodal import ranks
+from rope_patch.testing import tiny_model
 from rope_patch.testing._processors import IMAGE, TRANSFORMERS_5, VIDEO, VISION_END, VISION_START
 from tests.multimodal.reference import (
     CORE,
@@ -22,6 +23,7 @@ from tests.multimodal.reference import (
     padded,
     types_of,
 )
+from tests.support.models import padded_batch
 from tests.support.stack import DEVICE, STACK, families
 
 pytestmark = pytest.mark.stacks
@@ -272,3 +274,11 @@ def test_an_altered_release_is_left_alone(monkeypatch, name, altered, reason):
     assert entries["multimodal_positions", "qwen3_vl"].state == "skipped"
     assert reason in entries["multimodal_positions", "qwen3_vl"].detail
     assert not any(hasattr(value, "_rope_patch_site") for value in vars(model_class).values())
+
+
+def test_no_deprecated_name_of_transformers_is_touched(monkeypatch):
+    model, warnings = tiny_model("qwen3_vl").to(DEVICE), []
+    monkeypatch.setattr("transformers.utils.generic.logger.warning_once", warnings.append)
+    rope_patch.apply(strict=True)
+    model(**padded_batch("qwen3_vl"), use_cache=True)
+    assert warnings == []

@@ -21,7 +21,10 @@ _RECORD = "_rope_patch_ahead"
 
 def cache_in(values: Mapping[str, Any] | tuple[Any, ...]) -> Any:
     """The cache among a call's arguments or outputs."""
-    for value in values if isinstance(values, tuple) else (values.get("cache"), values.get("past_key_values")):
+    if not isinstance(values, tuple):
+        # An output warns when it is asked for the older name.
+        values = tuple(value for name, value in values.items() if name in ("cache", "past_key_values"))
+    for value in values:
         if hasattr(value, "get_seq_length"):
             return value
     return None
