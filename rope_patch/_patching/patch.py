@@ -1,5 +1,6 @@
 """What an integration hands to the engine."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -49,3 +50,11 @@ def parameter_names(method: Callable[..., Any], *needed: str) -> tuple[str, ...]
     if missing := set(needed).difference(parameter.name for parameter in parameters):
         raise Unsupported(f"{method.__qualname__} no longer takes {', '.join(sorted(missing))}")
     return tuple(parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD)
+
+
+def origin(function: Callable[..., Any]) -> str:
+    """The module whose names a function's body looks up; unlike ``__module__``, a copy cannot inherit it."""
+    body = inspect.unwrap(function)
+    if isinstance(body, functools.partial):
+        return origin(body.func)
+    return str(getattr(body, "__globals__", {}).get("__name__", "other code"))

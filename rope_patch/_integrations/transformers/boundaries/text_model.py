@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations.transformers.boundaries import attention, batch, masks, upstream, varlen
-from rope_patch._patching import Ledger, NotNeeded, Unsupported, require
+from rope_patch._patching import Ledger, NotNeeded, Unsupported, origin, require
 from rope_patch._patching.ledger import Function
 from rope_patch._positions.tokens import tokens_of
 from rope_patch._registry import Family
@@ -164,7 +164,7 @@ class _Router:
             return "where another library has replaced it"
         layers = [layer.self_attn for layer in model.layers if hasattr(layer, "self_attn")]
         forwards = {type(layer).forward for layer in layers}
-        foreign = any(upstream.origin(forward) != self.module.__name__ for forward in forwards)
+        foreign = any(origin(forward) != self.module.__name__ for forward in forwards)
         if foreign or any(map(_may_read_its_mask, layers)):
             return "where other code sees the attention mask"
         causal = all(getattr(owner, "is_causal", True) for owner in (model.config, *layers))
@@ -176,5 +176,5 @@ class _Router:
 def _may_read_its_mask(layer: Any) -> bool:
     # Context parallelism is one user of such hooks. Accelerate's own forward only moves tensors.
     hooked = layer._forward_pre_hooks_with_kwargs or layer._forward_hooks_with_kwargs
-    own_forward = "forward" in vars(layer) and upstream.origin(layer.forward) != upstream.origin(type(layer).forward)
+    own_forward = "forward" in vars(layer) and origin(layer.forward) != origin(type(layer).forward)
     return bool(hooked) or own_forward

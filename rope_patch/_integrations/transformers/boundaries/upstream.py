@@ -1,22 +1,13 @@
 """What the installers check about transformers' code before they rely on it."""
 
 import ast
-import functools
 import inspect
 import textwrap
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from rope_patch._patching import NotNeeded, Unsupported, parameter_names, require
-
-
-def origin(function: Callable[..., Any]) -> str:
-    """The module whose names a function's body looks up; unlike ``__module__``, a copy cannot inherit it."""
-    body = inspect.unwrap(function)
-    if isinstance(body, functools.partial):
-        return origin(body.func)
-    return str(getattr(body, "__globals__", {}).get("__name__"))
+from rope_patch._patching import NotNeeded, Unsupported, origin, parameter_names, require
 
 
 def is_stock(function: Callable[..., Any]) -> bool:

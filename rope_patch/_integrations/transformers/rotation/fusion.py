@@ -4,7 +4,6 @@ Upstream's own `forward` runs on a view of the layer whose two norms do nothing.
 `_Deferred`, which it passes on to ``apply_rotary_pos_emb``; there, the norms and the rotation happen together.
 """
 
-import inspect
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -17,7 +16,7 @@ from rope_patch._integrations.transformers.rotation.functions import TEXT
 from rope_patch._integrations.transformers.rotation.norms import KnownNorms
 from rope_patch._integrations.transformers.rotation.pickling import keep_picklable
 from rope_patch._integrations.transformers.views import LayerView
-from rope_patch._patching import Ledger, Unsupported, require
+from rope_patch._patching import Ledger, Unsupported, origin, require
 from rope_patch._patching.ledger import Function
 from rope_patch._registry import Family
 from rope_patch.ops import _checks, _dispatch, _reference
@@ -33,8 +32,7 @@ def _unchanged(x: torch.Tensor) -> torch.Tensor:
 
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     attention = require(module, family.class_name(family.attention))
-    author = getattr(inspect.unwrap(attention.forward), "__globals__", {}).get("__name__", "other code")
-    if author != module.__name__:
+    if (author := origin(attention.forward)) != module.__name__:
         raise Unsupported(f"{attention.__name__} runs the forward of {author}")
     probes.text(module, TEXT, family.partial_rotary)
     fusion = _Fusion(family, module, ledger)
