@@ -8,16 +8,16 @@ from rope_patch._errors import RopePatchError
 
 if TYPE_CHECKING:
     from rope_patch import ops
-    from rope_patch._integrations.transformers.callback import RopePatchCallback
-    from rope_patch._positions.split import split_batch
+    from rope_patch._batch.split import split_batch
+    from rope_patch._callback import RopePatchCallback
 
 __version__ = "0.1.0"
 __all__ = ["RopePatchCallback", "RopePatchError", "apply", "ops", "register_family", "revert", "split_batch", "status"]
 
 # Loaded on first use. The callback needs transformers, which Unsloth wants to be the first to import.
 _LAZY = {
-    "RopePatchCallback": "rope_patch._integrations.transformers.callback",
-    "split_batch": "rope_patch._positions.split",
+    "RopePatchCallback": "rope_patch._callback",
+    "split_batch": "rope_patch._batch.split",
 }
 
 

@@ -8,11 +8,11 @@ import torch
 from rope_patch import _backend, _notices
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations import all_patches, unsloth
-from rope_patch._integrations.transformers import long_context
+from rope_patch._integrations.transformers import config
 from rope_patch._patching.engine import Settings, engine
 from rope_patch._patching.report import Report
-from rope_patch._positions.scaling import check_length
 from rope_patch._registry import FAMILIES, family_named, known_names
+from rope_patch._scaling import check_length
 
 
 def apply(
@@ -21,8 +21,8 @@ def apply(
     max_seq_length: int | None = None,
     scaling: Literal["yarn"] | None = None,
     families: Iterable[str] | None = None,
-    skip: Iterable[str] = (),
-    strict: bool = False,
+    skip: Iterable[str] | None = None,
+    strict: bool | None = None,
 ) -> Report:
     """Patch every supported library, now or when it is imported, and return the report.
 
@@ -50,8 +50,8 @@ def apply(
     earlier = engine.settings
     settings = Settings(
         families=earlier.families if families is None else known_names("family", families, FAMILIES),
-        skip=known_names("patch", skip, {patch.name for patch in patches}) or earlier.skip,
-        strict=strict or earlier.strict,
+        skip=earlier.skip if skip is None else known_names("patch", skip, {patch.name for patch in patches}),
+        strict=earlier.strict if strict is None else strict,
         max_seq_length=earlier.max_seq_length if max_seq_length is None else int(max_seq_length),
     )
     try:
@@ -60,8 +60,8 @@ def apply(
         revert()
         raise
     if model is not None:
-        unsloth.settle(model, yarn=scaling is not None)
-        long_context.prepare(model, yarn=scaling is not None)
+        unsloth.correct_scaling(model, yarn=scaling is not None)
+        config.prepare(model, yarn=scaling is not None)
         unsloth.prepare(model)
     return status()
 

@@ -8,6 +8,8 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 torch.set_num_threads(1)
+# The towers begin with a convolution, which cuDNN would round to TF32.
+torch.backends.cudnn.allow_tf32 = False
 
 from hypothesis import HealthCheck, settings  # noqa: E402
 

@@ -16,7 +16,6 @@ from rope_patch._errors import RopePatchError
 from rope_patch._patching import Ledger, Patch, parameter_names, require
 from rope_patch._patching.ledger import Function
 from rope_patch._registry import Family
-from rope_patch.ops import _checks
 
 _MODULE = "megatron.core.fusions.fused_mla_yarn_rope_apply"
 _KERNELS = ("rotary_fwd_q_kernel", "rotary_bwd_q_kernel", "rotary_fwd_kv_kernel", "rotary_bwd_kv_kernel")
@@ -26,8 +25,9 @@ _boundaries = WeakTensorKeyDictionary()
 
 
 def patches(families: Collection[Family]) -> Iterator[Patch]:
-    yield Patch("megatron_mla_table", _MODULE, _install_table_check)
-    yield Patch("megatron_mla_heads", _MODULE, _install_head_blocks)
+    latent = frozenset(family.name for family in families if family.latent_attention)
+    yield Patch("megatron_mla_table", _MODULE, _install_table_check, serves=latent)
+    yield Patch("megatron_mla_heads", _MODULE, _install_head_blocks, serves=latent)
 
 
 def _install_table_check(module: ModuleType, ledger: Ledger) -> None:
@@ -45,7 +45,12 @@ def _checked(original: Function, tokens: str) -> Function:
         given = signature.bind(*args, **kwargs).arguments
         x, cu_seqlens = given[tokens], given[f"cu_seqlens_{tokens}"]
         for table in (given["cos"], given["sin"]):
-            _checks.latent_width(table.shape[-1], given["emb_dim"])
+            if table.shape[-1] != given["emb_dim"]:
+                raise RopePatchError(
+                    f"cos and sin are {table.shape[-1]} wide, but {given['emb_dim']} channels rotate. The likely cause "
+                    "is a rotary_percent other than 1, which resizes the table and not the head. Set "
+                    "rotary_percent=1.0, and choose how many channels rotate with qk_pos_emb_head_dim."
+                )
             needed = len(x) if cu_seqlens is None else _longest_sequence(cu_seqlens, len(x), given["cp_size"])
             if (rows := math.prod(table.shape[:-1])) < needed:
                 raise RopePatchError(

@@ -7,9 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from rope_patch._kernels import layout
+from rope_patch._kernels import addressing
+from rope_patch._kernels.addressing import load_heads, token_start
 from rope_patch._kernels.launch import Kernel
-from rope_patch._kernels.layout import load_heads, token_start
 
 # In one block. Measured on an H100, as is the number of warps.
 _MOST_HEADS = 128
@@ -58,7 +58,7 @@ def _store_halves(rows, present, first, second, HALF: tl.constexpr, BLOCK: tl.co
 
 
 @triton.jit
-def _turn(first, second, cos, sin, HALF: tl.constexpr, BLOCK: tl.constexpr, TRANSPOSE: tl.constexpr):
+def _rotate_halves(first, second, cos, sin, HALF: tl.constexpr, BLOCK: tl.constexpr, TRANSPOSE: tl.constexpr):
     column = tl.arange(0, BLOCK)[None, :]
     first_cos = tl.load(cos + column, mask=column < HALF, other=0.0).to(tl.float32)
     first_sin = tl.load(sin + column, mask=column < HALF, other=0.0).to(tl.float32)
@@ -97,7 +97,7 @@ def _latent(
         present = head < Q_HEADS
         x, y = _load_halves(q, q_h, q_d, head, present, PLAIN, HALF, BLOCK, PAIRS and not BACKWARD, ALIGN, DENSE)
         _copy(q, q_h, q_d, q_out, head, present, PLAIN, PLAIN_BLOCK, DIM, ALIGN, DENSE)
-        x, y = _turn(x, y, cos, sin, HALF, BLOCK, BACKWARD)
+        x, y = _rotate_halves(x, y, cos, sin, HALF, BLOCK, BACKWARD)
         _store_halves(q_out + head * DIM + PLAIN, present, x, y, HALF, BLOCK, PAIRS and BACKWARD)
 
     if BACKWARD:
@@ -112,12 +112,12 @@ def _latent(
             _copy(rest, rest_h, rest_d, k_out + PLAIN, head, present, VALUE, VALUE_BLOCK, PLAIN + VALUE, ALIGN, DENSE)
             x_sum += x
             y_sum += y
-        key_x, key_y = _turn(tl.sum(x_sum, 0)[None, :], tl.sum(y_sum, 0)[None, :], cos, sin, HALF, BLOCK, True)
+        key_x, key_y = _rotate_halves(tl.sum(x_sum, 0)[None, :], tl.sum(y_sum, 0)[None, :], cos, sin, HALF, BLOCK, True)
         _store_halves(shared_out + token.to(tl.int64) * (2 * HALF) + one, one == 0, key_x, key_y, HALF, BLOCK, PAIRS)
     else:
         k_out += token.to(tl.int64) * (K_HEADS * DIM)
         key_x, key_y = _load_halves(rest, rest_h, rest_d, one, one == 0, 0, HALF, BLOCK, PAIRS, ALIGN, DENSE)
-        key_x, key_y = _turn(key_x, key_y, cos, sin, HALF, BLOCK, False)
+        key_x, key_y = _rotate_halves(key_x, key_y, cos, sin, HALF, BLOCK, False)
         for start in range(0, K_HEADS, BLOCK_H):
             head = start + tl.arange(0, BLOCK_H)
             present = head < K_HEADS
@@ -160,17 +160,17 @@ def _launch(
     is_backward: bool,
 ) -> None:
     batch, seq, q_heads, dim = inputs[0].shape
-    cos, sin, (rotary, table_b, table_s) = layout.tables(cos, sin)
+    cos, sin, (rotary, table_b, table_s) = addressing.tables(cos, sin)
     k_heads, plain = inputs[1].shape[2], dim - rotary
     # A tensor with no channels is never read, and its strides say nothing.
     steps = [step for tensor in inputs for step in (tensor.stride() if tensor.shape[3] else (0, 0, 0, 1))]
-    align = layout.alignment(plain, rotary, value, table_b, table_s, *steps[0::4], *steps[1::4], *steps[2::4])
-    widths = [size for width in (plain, rotary // 2, value) for size in (width, layout.block(width))]
-    block_h = min(layout.block(max(q_heads, k_heads)), _MOST_HEADS)
+    align = addressing.alignment(plain, rotary, value, table_b, table_s, *steps[0::4], *steps[1::4], *steps[2::4])
+    widths = [size for width in (plain, rotary // 2, value) for size in (width, addressing.block(width))]
+    block_h = min(addressing.block(max(q_heads, k_heads)), _MOST_HEADS)
     _latent(
         batch * seq,
         (*inputs, *outputs, cos, sin),
         (seq, table_b, table_s, *steps),
         (q_heads, k_heads, block_h, *widths, align, steps[3::4] == [1, 1, 1], pairs, is_backward),
-        min(layout.parts(block_h, 4), 8),
+        min(addressing.parts(block_h, 4), 8),
     )

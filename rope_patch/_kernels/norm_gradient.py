@@ -4,11 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
-from rope_patch._kernels import layout
+from rope_patch._kernels import addressing
+from rope_patch._kernels.addressing import load_heads, token_start
+from rope_patch._kernels.factors import load_factors, partner_of
 from rope_patch._kernels.launch import Kernel
-from rope_patch._kernels.layout import load_heads, token_start
 from rope_patch._kernels.plan import Pair, plan_for
-from rope_patch._kernels.turns import load_turn, partner_of
 
 # With trained weights, a program sums their gradients over this many tokens.
 _RUN = 32
@@ -51,7 +51,7 @@ def _one_token(
     channel = tl.arange(0, BLOCK_D)
     scale = tl.load(weight + channel, mask=channel < DIM, other=0.0).to(tl.float32) + offset
     row = token_start(token, seq, table_b, table_s, ALIGN)
-    own, other = load_turn(cos + row, sin + row, channel, ROTARY, False, True)
+    own, other = load_factors(cos + row, sin + row, channel, ROTARY, False, True)
     x += token_start(token, seq, x_b, x_s, ALIGN)
     grad += token_start(token, seq, g_b, g_s, ALIGN)
     out += token.to(tl.int64) * (HEADS * DIM)
@@ -81,7 +81,7 @@ def _run_of_tokens(
             head, x_h, x_d, g_h, g_d, HEADS, DIM, BLOCK_D, ROTARY, ALIGN, DENSE,
         )  # fmt: skip
         row = token_start(token, seq, table_b, table_s, ALIGN)
-        own, other = load_turn(cos + row, sin + row, channel[None, :], ROTARY, False, True)
+        own, other = load_factors(cos + row, sin + row, channel[None, :], ROTARY, False, True)
         rows = out + tl.cast(token, tl.int64) * (HEADS * DIM)
         total += _store_gradient(rows, head, values, grads * own + partners * other, scale, eps, HEADS, DIM)
     return tl.sum(total, axis=0)
@@ -145,11 +145,11 @@ def norm_gradients(
     trained: bool,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
     """Gradients of q, k and, if `trained`, of the two weights. No atomics, so every run gives the same bits."""
-    (q, k), (cos, sin, table) = inputs, layout.tables(cos, sin)
+    (q, k), (cos, sin, table) = inputs, addressing.tables(cos, sin)
     strides = [tensor.stride() for tensor in (*inputs, *grads)]
     plan = plan_for("trained" if trained else "frozen", heads_first, q.shape, k.shape, table, *strides)
     q_out, k_out = plan.outputs(q, k)
-    programs = layout.parts(plan.tokens, _RUN) * plan.blocks if trained else plan.tokens
+    programs = addressing.parts(plan.tokens, _RUN) * plan.blocks if trained else plan.tokens
     sums = q.new_empty(programs, 2, q.shape[3], dtype=torch.float32) if trained else cos
     _norm_gradient(
         programs,

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from rope_patch._kernels import layout
-from rope_patch._kernels.layout import Strides
+from rope_patch._kernels import addressing
+from rope_patch._kernels.addressing import Strides
 
 # The rotation alone, with the norm, and the norm's backward pass with frozen and with trained weights.
 Kind = Literal["rope", "norm", "frozen", "trained"]
@@ -36,20 +36,20 @@ class Plan(NamedTuple):
 def plan_for(
     kind: Kind, heads_first: bool, q_shape: torch.Size, k_shape: torch.Size, table: tuple[int, ...], *strides: Strides
 ) -> Plan:
-    batch, seq, q_heads, dim = layout.tokens_first(q_shape, heads_first)
-    k_heads, (rotary, table_b, table_s) = layout.tokens_first(k_shape, heads_first)[2], table
-    steps = [step for each in strides for step in layout.tokens_first(each, heads_first)]
-    align = layout.alignment(dim, *table, *steps[0::4], *steps[1::4], *steps[2::4])
-    block_d = layout.block(dim)
+    batch, seq, q_heads, dim = addressing.tokens_first(q_shape, heads_first)
+    k_heads, (rotary, table_b, table_s) = addressing.tokens_first(k_shape, heads_first)[2], table
+    steps = [step for each in strides for step in addressing.tokens_first(each, heads_first)]
+    align = addressing.alignment(dim, *table, *steps[0::4], *steps[1::4], *steps[2::4])
+    block_d = addressing.block(dim)
     tile, warps = _TILES.get(kind, (_TRAINED_HEADS * block_d, 8))
     if kind == "rope" and dim < block_d:  # part of each block is masked, so each thread needs more of it
         warps //= 2
-    q_block, k_block = (min(layout.block(heads), max(tile // block_d, 1)) for heads in (q_heads, k_heads))
+    q_block, k_block = (min(addressing.block(heads), max(tile // block_d, 1)) for heads in (q_heads, k_heads))
     return Plan(
         batch * seq,
-        (layout.packed(seq, q_heads, dim, heads_first), layout.packed(seq, k_heads, dim, heads_first)),
+        (addressing.packed(seq, q_heads, dim, heads_first), addressing.packed(seq, k_heads, dim, heads_first)),
         (seq, table_b, table_s, *steps),
         (q_heads, k_heads, q_block, k_block, dim, block_d, rotary, align, set(steps[3::4]) == {1}),
-        layout.parts(q_heads, q_block) + layout.parts(k_heads, k_block),
+        addressing.parts(q_heads, q_block) + addressing.parts(k_heads, k_block),
         max(min(warps, max(q_block, k_block) * block_d // 256), 1),
     )

@@ -4,11 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
-from rope_patch._kernels import layout
+from rope_patch._kernels import addressing
+from rope_patch._kernels.addressing import load_heads, token_start
+from rope_patch._kernels.factors import load_factors, partner_of
 from rope_patch._kernels.launch import Kernel
-from rope_patch._kernels.layout import load_heads, token_start
 from rope_patch._kernels.plan import Pair, plan_for
-from rope_patch._kernels.turns import load_turn, partner_of
 
 
 @triton.jit
@@ -51,7 +51,7 @@ def _rotate(
 ):  # fmt: skip
     token = tl.program_id(0)
     row = token_start(token, seq, table_b, table_s, ALIGN)
-    own, other = load_turn(cos + row, sin + row, tl.arange(0, BLOCK_D), ROTARY, PAIRS, TRANSPOSE)
+    own, other = load_factors(cos + row, sin + row, tl.arange(0, BLOCK_D), ROTARY, PAIRS, TRANSPOSE)
     _rotate_heads(
         q + token_start(token, seq, q_b, q_s, ALIGN), q_out + token.to(tl.int64) * (Q_HEADS * DIM), q_weight,
         own, other, q_h, q_d, eps, offset, Q_HEADS, Q_BLOCK, DIM, BLOCK_D, ROTARY, PAIRS, NORM, ALIGN, DENSE,
@@ -75,7 +75,7 @@ def rotate(
     offset: float = 0.0,
 ) -> Pair:
     """Rotate q and k, after the norm if there are `weights`. With `transpose`, this is plain RoPE's backward."""
-    cos, sin, table = layout.tables(cos, sin)
+    cos, sin, table = addressing.tables(cos, sin)
     plan = plan_for("norm" if weights else "rope", heads_first, q.shape, k.shape, table, q.stride(), k.stride())
     q_out, k_out = plan.outputs(q, k)
     _rotate(

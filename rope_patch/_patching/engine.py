@@ -27,7 +27,8 @@ class Settings:
     def excludes(self, patch: Patch) -> str | None:
         if patch.name in self.skip:
             return "named in skip="
-        if self.families is not None and patch.family is not None and patch.family not in self.families:
+        served = patch.serves if patch.family is None else {patch.family}
+        if self.families is not None and served is not None and self.families.isdisjoint(served):
             return "not named in families="
         return None
 
@@ -43,16 +44,20 @@ class Engine:
     def __init__(self) -> None:
         self.applied = False
         self.settings = Settings()
+        # The ledger of each active patch, by its name and module.
+        self.active: dict[tuple[str, str], Ledger] = {}
+        # How often a patch has been taken out, for work that spans two passes.
+        self.removals = 0
         self._patches: list[Patch] = []
         self._outcomes: dict[Patch, _Outcome] = {}
         self._hooked: set[str] = set()
         self._pauses = 0
 
     def apply(self, patches: Iterable[Patch], settings: Settings) -> None:
-        self.applied, self.settings, self._patches = True, settings, list(patches)
+        self.applied, self.settings, self._patches = True, settings, _required_first(list(patches))
         for patch in reversed(list(self._outcomes)):
             if settings.excludes(patch):
-                self._outcomes.pop(patch).ledger.undo()
+                self._remove(patch)
         self.refresh()
 
     def refresh(self) -> None:
@@ -70,7 +75,7 @@ class Engine:
         self._pauses += 1
         for patch in reversed(list(self._outcomes)):
             if patch.family is not None:
-                self._outcomes.pop(patch).ledger.undo()
+                self._remove(patch)
         try:
             yield
         finally:
@@ -80,8 +85,8 @@ class Engine:
     def revert(self) -> None:
         # wrapt's hooks cannot be removed; with no patches left they do nothing.
         self.applied, self.settings, self._patches = False, Settings(), []
-        while self._outcomes:
-            self._outcomes.popitem()[1].ledger.undo()
+        for patch in reversed(list(self._outcomes)):
+            self._remove(patch)
 
     def entries(self) -> tuple[Entry, ...]:
         return tuple(Entry(patch.name, patch.target, *self._state(patch)) for patch in self._patches)
@@ -95,9 +100,11 @@ class Engine:
             if patch.module != module or self.settings.excludes(patch):
                 continue
             earlier = self._outcomes.get(patch)
-            if (self._pauses and patch.family is not None) or patch.superseded(sys.modules[module]):
+            paused = self._pauses and patch.family is not None
+            # With no outcome on record, it is tried again once what stood in its way has gone.
+            if paused or patch.superseded(sys.modules[module]) or self._lacks(patch):
                 if earlier is not None:
-                    self._outcomes.pop(patch).ledger.undo()
+                    self._remove(patch)
                 continue
             if earlier is None or earlier.ledger.displaced():
                 self._install(patch, earlier)
@@ -113,7 +120,7 @@ class Engine:
         if earlier is not None:
             taken = ", ".join(site.describe_owner() for site in earlier.ledger.displaced())
             outcome.ledger.note(f"put back after this was overwritten: {taken}")
-            earlier.ledger.undo()
+            self._remove(patch)
         # Recorded first: an installer may import something whose hook comes back here.
         self._outcomes[patch] = outcome
         try:
@@ -124,6 +131,15 @@ class Engine:
             outcome.state = "not needed" if isinstance(error, NotNeeded) else "skipped"
             expected = isinstance(error, NotNeeded | Unsupported)
             outcome.reason = str(error) if expected else f"its check failed with {type(error).__name__}: {error}"
+        else:
+            self.active[patch.name, patch.module] = outcome.ledger
+
+    def _remove(self, patch: Patch) -> None:
+        self.removals += self.active.pop((patch.name, patch.module), None) is not None
+        self._outcomes.pop(patch).ledger.undo()
+
+    def _lacks(self, patch: Patch) -> str | None:
+        return next((name for name in patch.requires if (name, patch.module) not in self.active), None)
 
     def _state(self, patch: Patch) -> tuple[State, str]:
         if reason := self.settings.excludes(patch):
@@ -132,12 +148,29 @@ class Engine:
             return "replaced", reason
         outcome = self._outcomes.get(patch)
         if outcome is None:
+            if module is not None and (lacking := self._lacks(patch)):
+                return "not needed", f"it builds on the patch {lacking!r}, which is not active"
             if _exists(patch.module):
                 return "waiting", f"for the import of {patch.module}"
             return "not needed", NOT_INSTALLED
         if displaced := outcome.ledger.displaced():
             return "replaced", ", ".join(site.describe_owner() for site in displaced)
         return outcome.state, outcome.reason or "; ".join(outcome.ledger.notes)
+
+
+def _required_first(patches: list[Patch]) -> list[Patch]:
+    """The same order, but that each patch follows those that it requires."""
+    named = {(patch.name, patch.module): patch for patch in patches}
+    ordered: dict[Patch, None] = {}
+
+    def place(patch: Patch) -> None:
+        for name in patch.requires:
+            place(named[name, patch.module])
+        ordered.setdefault(patch)
+
+    for patch in patches:
+        place(patch)
+    return list(ordered)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,13 +22,24 @@ class Site:
     before: Any
     ours: Any = None
     live: bool = True
+    # Other code's functions that do our work here too, should one take our place.
+    equivalents: Collection[Any] = ()
+    has_run: bool = False
 
     def stored(self) -> Any:
         return vars(self.owner).get(self.name, _ABSENT)
 
     def in_effect(self) -> bool:
         """Whether calls still reach us, directly or through wrappers that declare what they wrap."""
-        return any(layer is _function_of(self.ours) for layer in _layers(self.stored()))
+        stored = self.stored()
+        return (
+            stored is self.ours
+            or self.stood_in_for()
+            or any(layer is _function_of(self.ours) for layer in layers(stored))
+        )
+
+    def stood_in_for(self) -> bool:
+        return any(self.stored() is each for each in self.equivalents)
 
     def describe_owner(self) -> str:
         current = _function_of(self.stored())
@@ -44,17 +55,25 @@ class Ledger:
         self.notes: list[str] = []
         self._cleanups: list[Callable[[], object]] = []
 
-    def wrap(self, owner: Any, name: str, build: Callable[[Function], Function]) -> Site:
+    def wrap(self, owner: Any, name: str, build: Callable[[Function], Function], checkpointed: bool = False) -> Site:
         """Put ``build(original)`` in place of a module's function or a class's method.
 
         The result keeps the original's signature and source for `inspect`. After undo it only forwards to the
         original, so it is harmless where somebody has kept it or wrapped it in turn.
+
+        Args:
+            checkpointed: It runs inside layers that a backward pass may recompute. Those of a forward from before
+                the patch must get the original again.
         """
         original = getattr(owner, name)
         replacement = build(original)
         site = Site(owner, name, vars(owner).get(name, _ABSENT))
 
         def gate(*args: Any, **kwargs: Any) -> Any:
+            if checkpointed and not torch.compiler.is_compiling() and not site.has_run:
+                if torch._C._current_graph_task_id() != -1:
+                    return original(*args, **kwargs)
+                site.has_run = True
             return replacement(*args, **kwargs) if site.live else original(*args, **kwargs)
 
         ours: Any
@@ -108,6 +127,10 @@ def beneath_ours(function: Function) -> Function:
     return function
 
 
+def is_ours(function: Any) -> bool:
+    return _site_of(function) is not None
+
+
 def _restore(site: Site) -> None:
     # Patches of ours on one attribute may be undone in any order, so step over those already gone.
     before = site.before
@@ -129,7 +152,7 @@ def _function_of(value: Any) -> Any:
     return value.__func__ if isinstance(value, staticmethod) else value
 
 
-def _layers(value: Any) -> Iterator[Any]:
+def layers(value: Any) -> Iterator[Any]:
     value = _function_of(value)
     for _ in range(64):  # a __wrapped__ chain may be a cycle
         yield value

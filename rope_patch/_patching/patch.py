@@ -31,6 +31,10 @@ class Patch:
     superseded: Callable[[ModuleType], str | None] = field(default=lambda _: None, compare=False)
     # What the report calls it, if neither its family nor its module will do.
     label: str | None = None
+    # The names of patches to the same module that must be active first.
+    requires: tuple[str, ...] = ()
+    # For a patch to shared code: the families that it is for. None is all of them.
+    serves: frozenset[str] | None = field(default=None, compare=False)
 
     @property
     def target(self) -> str:
@@ -52,9 +56,19 @@ def parameter_names(method: Callable[..., Any], *needed: str) -> tuple[str, ...]
     return tuple(parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD)
 
 
+# Modules that another library has generated from a module's source, and that module.
+COPIES: dict[str, str] = {}
+
+
 def origin(function: Callable[..., Any]) -> str:
     """The module whose names a function's body looks up; unlike ``__module__``, a copy cannot inherit it."""
     body = inspect.unwrap(function)
     if isinstance(body, functools.partial):
         return origin(body.func)
-    return str(getattr(body, "__globals__", {}).get("__name__", "other code"))
+    return home(body)
+
+
+def home(function: Any) -> str:
+    """The same for the function itself, whatever it wraps."""
+    name = str(getattr(function, "__globals__", {}).get("__name__", "other code"))
+    return COPIES.get(name, name)

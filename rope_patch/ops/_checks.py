@@ -63,17 +63,10 @@ def latent(q: torch.Tensor, kv: torch.Tensor, k_rope: torch.Tensor, cos: torch.T
             f"kv has {kv.shape[3]} channels a head, fewer than the {head_dim - rotary} of q that do not rotate. "
             "Pass each head's key and value side by side."
         )
-    _table(q, cos, sin, batch, seq, " A table cached for another length or rotary_percent is the likely cause.")
-    latent_width(cos.shape[2], rotary)
-
-
-def latent_width(width: int, rotary: int) -> None:
-    if width != rotary:
-        raise RopePatchError(
-            f"cos and sin are {width} wide, but {rotary} channels rotate. The likely cause is a rotary_percent other "
-            "than 1, which resizes the table and not the head. Set rotary_percent=1.0, and choose how many channels "
-            "rotate with the rotary head size (qk_pos_emb_head_dim or qk_rope_head_dim)."
-        )
+    hint = " A table cached for another length or rotary_percent is the likely cause."
+    _table(q, cos, sin, batch, seq, hint)
+    if cos.shape[2] != rotary:
+        raise RopePatchError(f"cos and sin are {cos.shape[2]} wide, but {rotary} channels rotate.{hint}")
 
 
 def _same_tokens(q: torch.Tensor, other: torch.Tensor, name: str, heads_first: bool = False) -> tuple[int, int, int]:

@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import varlen as torch_varlen
 from transformers import modeling_flash_attention_utils as glue
 
-from rope_patch._integrations.transformers.boundaries import varlen
+from rope_patch.ops import _varlen as varlen
 
 PYTORCH_KERNEL = torch_varlen.varlen_attn
 

@@ -78,7 +78,7 @@ def test_samples_of_one_token(varlen_calls):
     model, samples = model_for("qwen3", **CALM), random_samples(1, 1, 1)
     truth, stock = alone(model, samples), alone(model.bfloat16(), samples)
     rope_patch.apply(strict=True)
-    assert_as_close(together(model, pack(samples)), stock, truth)
+    assert_as_close(together(model, pack(samples), **offsets_of(samples)), stock, truth)
     assert varlen_calls
 
 

@@ -62,8 +62,10 @@ def test_random_lengths(family, route, monkeypatch):
     @example([[63, 1, 70]], 0)  # across the chunks of linear attention
     def check(lengths, left):
         rows = [random_samples(*row) for row in lengths]
-        expected = alone(model, [sample for row in rows for sample in row])
-        assert_same(together(model, pack(*rows, left=left)), expected)
+        samples = [sample for row in rows for sample in row]
+        # Position ids that are all zero do not say that a row is packed.
+        told = offsets_of(samples) if any(max(row) == 1 for row in lengths) else {}
+        assert_same(together(model, pack(*rows, left=left), **told), alone(model, samples))
 
     check()
 

@@ -80,7 +80,7 @@ def test_an_unknown_attention_function_gets_stocks_arguments(monkeypatch):
     rope_patch.apply(strict=True)
     model(**pack(random_samples(3, 4)))
     assert "position_ids" in seen[0]
-    assert "rope_patch_boundaries" not in seen[0]
+    assert not any(name.startswith("rope_patch") for name in seen[0])
     assert "ring" in entry("packing", "llama").detail
 
 

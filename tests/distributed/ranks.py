@@ -1,9 +1,13 @@
 """Run by torchrun: shards tiny models, and compares the plugin's outputs and gradients with unsharded stock's."""
 
+import contextlib
 import os
 import sys
 import traceback
+from types import SimpleNamespace
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
@@ -97,6 +101,90 @@ def zero3():
         engine.backward(logits.log_softmax(-1)[:, 7].mean())
     assert_same({"logits": logits} | {name: safe_get_full_grad(w) for name, w in model.named_parameters()}, expected)
     assert launches == {"rope": 4}
+
+
+def _rows():
+    """Ids; and positions for one sample, for two whose boundary is inside a rank's part, and for two whose is not."""
+    rope_patch.revert()
+    count = lambda *lengths: torch.cat([torch.arange(length) for length in lengths])[None].to(DEVICE)  # noqa: E731
+    return count(16) + 5, count(16), [count(5, 11), count(8, 8), count(4, 12)]
+
+
+def context_parallel():
+    """Accelerate's real hooks. PyTorch's ring attention needs GPUs, so in its stand-in each part attends to itself."""
+    import accelerate
+    from accelerate.big_modeling import _attach_context_parallel_hooks
+
+    model, (ids, plain, packings) = tiny_model("qwen3").to(DEVICE), _rows()
+    _attach_context_parallel_hooks(model)
+    own = torch.arange(16).view(4, 4)[[RANK, 3 - RANK]].flatten()
+
+    @contextlib.contextmanager
+    def shard(buffers, **_):
+        yield
+
+    accelerator = SimpleNamespace(
+        parallelism_config=SimpleNamespace(cp_enabled=True, cp_backend="torch"), _cp_context=shard
+    )
+
+    def score(positions):
+        told = torch.tensor([0, *(positions[0, 1:] == 0).nonzero()[:, 0] + 1, 16])
+        with accelerate.Accelerator.maybe_context_parallel(
+            accelerator, buffers=[ids, positions], buffer_seq_dims=[1, 1]
+        ):
+            return model(ids[:, own], position_ids=positions[:, own], cu_seq_lens_q=told, use_cache=False).logits
+
+    stock = score(plain)
+    rope_patch.apply(strict=True)
+    torch.testing.assert_close(score(plain), stock, atol=1e-4, rtol=0)
+    for positions in packings:
+        with pytest.raises(rope_patch.RopePatchError, match="context parallelism drops the attention mask"):
+            score(positions)
+    assert rope_patch.status().repairs == {}
+
+
+def ulysses():
+    import deepspeed
+    from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
+
+    deepspeed.init_distributed("gloo")
+    model, (ids, plain, packings) = tiny_model("qwen3", num_key_value_heads=2), _rows()
+    own = slice(8 * RANK, 8 * RANK + 8)
+    whole = model(ids).logits[:, own]
+    UlyssesSPAttentionHF.register_with_transformers(model, "sdpa", WORLD, micro_batch_size=1)
+    score = lambda positions: model(ids[:, own], position_ids=positions[:, own].contiguous(), use_cache=False).logits  # noqa: E731
+    try:
+        rope_patch.apply(strict=True)
+        torch.testing.assert_close(score(plain), whole, atol=1e-4, rtol=0)
+        for positions in packings:
+            with pytest.raises(rope_patch.RopePatchError, match="Ulysses drops the attention mask"):
+                score(positions)
+        assert rope_patch.status().repairs == {}
+    finally:
+        del transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+
+def zero3_on_one_rank():
+    """With the weights gathered, one rank may run by itself."""
+    import deepspeed
+
+    rope_patch.apply(strict=True)
+    model, batch = tiny_model("qwen3_vl"), padded_batch("qwen3_vl", "right", images=False)
+    expected = model(**batch).logits
+    config = {
+        "train_micro_batch_size_per_gpu": 2,
+        "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
+    }
+    deepspeed.initialize(model=model, config=config)
+    with deepspeed.zero.GatheredParameters(list(model.parameters())), mock.patch.object(dist, "all_reduce") as reduce:
+        # As TRL does before it generates.
+        for module in model.modules():
+            module._forward_pre_hooks.clear()
+            module._forward_hooks.clear()
+        if RANK == 0:
+            torch.testing.assert_close(model(**batch).logits, expected, atol=1e-4, rtol=0)
+            model.generate(**batch, max_new_tokens=2, synced_gpus=False)
+    reduce.assert_not_called()
 
 
 if __name__ == "__main__":

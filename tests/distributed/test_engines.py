@@ -26,9 +26,9 @@ def run_on_ranks(folder, *cases):
 
 @pytest.mark.stacks
 def test_sharded_models_give_stocks_gradients(tmp_path):
-    run_on_ranks(tmp_path, "ddp", "fsdp2", *["tensor_parallel"] * (RANKS > 1))
+    run_on_ranks(tmp_path, "ddp", "fsdp2", *["tensor_parallel", "context_parallel"] * (RANKS > 1))
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed") or DEVICE != "cpu", reason="needs DeepSpeed on a CPU")
-def test_deepspeed_zero3(tmp_path):
-    run_on_ranks(tmp_path, "zero3")
+def test_deepspeed_zero3_and_ulysses(tmp_path):
+    run_on_ranks(tmp_path, "zero3", "ulysses", "zero3_on_one_rank")

@@ -10,8 +10,8 @@ from transformers import AutoConfig
 
 import rope_patch
 from rope_patch import RopePatchError
-from rope_patch._integrations.transformers.long_context.config import frequencies, read_scaling
-from rope_patch._positions.scaling import Scaling
+from rope_patch._integrations.transformers.config.settings import frequencies, read_scaling
+from rope_patch._scaling import Scaling
 from rope_patch.testing import tiny_model
 from tests.support.stack import families
 

@@ -50,7 +50,7 @@ class Sample:
     def video(self, frames, height, width, seconds=1.0, markers=True):
         self.grids["video"].append((frames, 2 * height, 2 * width))
         self.seconds.append(seconds)
-        time = FAMILIES[self.family].video_time
+        time = FAMILIES[self.family].media.video_time
         if time == "timestamps":
             for _ in range(frames):
                 self.text(2 if markers else 0)._block(VIDEO, [0], height, width, markers)
@@ -76,7 +76,7 @@ def media_of(samples, pixels=True):
             media[grid_key] = torch.tensor(grids, device=DEVICE)
             if pixels:
                 media[pixel_key] = torch.cat([_pixels(samples[0].family, grid) for grid in grids]).to(DEVICE)
-    if "video_grid_thw" in media and FAMILIES[samples[0].family].video_time == "seconds":
+    if "video_grid_thw" in media and FAMILIES[samples[0].family].media.video_time == "seconds":
         media["second_per_grid_ts"] = torch.tensor([s for sample in samples for s in sample.seconds], device=DEVICE)
     return media
 

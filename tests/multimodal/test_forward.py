@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rope_patch
-from rope_patch._integrations.transformers.multimodal import ranks
+from rope_patch._integrations.transformers.vision import ranks
 from rope_patch.testing import tiny_model
 from rope_patch.testing._processors import IMAGE, TRANSFORMERS_5, VIDEO, VISION_END, VISION_START
 from tests.multimodal.reference import (

@@ -1,1 +1,42 @@
-"""Patches to transformers."""
+"""All that a model family gets from the patches to transformers."""
+
+from collections.abc import Collection, Iterator
+from functools import partial
+
+from rope_patch._integrations.transformers import logs
+from rope_patch._integrations.transformers.config import config_keys, dynamic, length, precision
+from rope_patch._integrations.transformers.rotary import functions, fusion
+from rope_patch._integrations.transformers.text import entry as text_entry
+from rope_patch._integrations.transformers.text import linear_attention, routes
+from rope_patch._integrations.transformers.vision import cache, processor, tower
+from rope_patch._integrations.transformers.vision import entry as vision_entry
+from rope_patch._patching import Patch
+from rope_patch._registry import Family, with_vision
+
+# Each patch's name, the fact that a family must have to get it, its installer, and the patches that it requires.
+_FOR_EACH_FAMILY = (
+    ("rope", "attention", functions.install_text, ()),
+    ("qk_norm_rope", "qk_norm", fusion.install, ()),
+    ("vision_rope", "media", functions.install_vision, ()),
+    ("dynamic_ntk", "rotary", dynamic.install, ()),
+    ("fp32_frequencies", "rotary", precision.install, ()),
+    ("length_warning", "rotary", length.install, ()),
+    ("packing", "text_model", text_entry.install, ()),
+    ("varlen_packing", "attention", routes.install_varlen, ("packing",)),
+    ("varlen_padding", "attention", routes.install_varlen, ("packing",)),
+    ("linear_attention_packing", "linear_attention", linear_attention.install, ("packing",)),
+    ("linear_attention_padding", "linear_attention", linear_attention.install_padding, ()),
+    ("varlen_vision", "media", tower.install, ()),
+    ("multimodal_positions", "media", vision_entry.install, ()),
+)
+
+
+def patches(families: Collection[Family]) -> Iterator[Patch]:
+    for family in families:
+        for name, fact, install, requires in _FOR_EACH_FAMILY:
+            if getattr(family, fact):
+                yield Patch(name, family.module, partial(install, family), family.name, requires=requires)
+    yield Patch("config_keys", "transformers.configuration_utils", config_keys.install)
+    yield Patch("trainer_logs", "transformers.trainer", logs.install)
+    yield Patch("multimodal_positions", "transformers.cache_utils", cache.install, serves=with_vision(families))
+    yield from processor.patches(families)

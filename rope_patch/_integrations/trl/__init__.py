@@ -2,12 +2,11 @@
 
 from collections.abc import Collection, Iterator
 
-from rope_patch._integrations.trl import grpo, logs, sft
+from rope_patch._integrations.trl import grpo, sft
 from rope_patch._patching import Patch
-from rope_patch._registry import Family
+from rope_patch._registry import Family, with_vision
 
 
 def patches(families: Collection[Family]) -> Iterator[Patch]:
-    yield Patch("trl_vision", "trl.trainer.grpo_trainer", grpo.install)
-    yield Patch("trl_vision", "trl.trainer.sft_trainer", sft.install)
-    yield Patch("trainer_logs", "transformers.trainer", logs.install)
+    yield Patch("trl_vision", "trl.trainer.grpo_trainer", grpo.install, serves=with_vision(families))
+    yield Patch("trl_vision", "trl.trainer.sft_trainer", sft.install, serves=with_vision(families))

@@ -3,9 +3,9 @@
 from types import ModuleType
 from typing import Any
 
-from rope_patch._integrations.transformers.multimodal import processor
-from rope_patch._integrations.transformers.multimodal.release import TYPES
-from rope_patch._integrations.transformers.multimodal.scope import prompts_end_at
+from rope_patch import _hints
+from rope_patch._batch.arguments import TYPES
+from rope_patch._integrations.transformers.vision import processor
 from rope_patch._integrations.trl.rows import images_of, note_rows_with_none
 from rope_patch._patching import Ledger, parameter_names, require
 from rope_patch._patching.ledger import Function
@@ -56,7 +56,7 @@ def score_completions_as_text(original: Function) -> Function:
         inputs = dict(zip(names, args, strict=False), **kwargs)
         if TYPES in kwargs and TYPES not in names and _derives_token_types(self.model):
             del kwargs[TYPES]
-        with prompts_end_at(inputs["input_ids"].shape[1] - inputs["logits_to_keep"]):
+        with _hints.given(prompt_columns=inputs["input_ids"].shape[1] - inputs["logits_to_keep"]):
             return original(self, *args, **kwargs)
 
     return score

@@ -3,7 +3,7 @@
 from types import ModuleType
 from typing import Any
 
-from rope_patch._integrations.transformers.multimodal import processor
+from rope_patch._integrations.transformers.vision import processor
 from rope_patch._integrations.trl.rows import images_of, note_rows_with_none
 from rope_patch._patching import Ledger, NotNeeded, require
 from rope_patch._patching.ledger import Function

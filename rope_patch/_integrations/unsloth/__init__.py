@@ -8,20 +8,21 @@ import torch
 
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations.unsloth import causal, fast_models, kernels, loading, positions, tables, trainer
-from rope_patch._integrations.unsloth.takeover import adapt, install_loader
+from rope_patch._integrations.unsloth.takeover import adapt, install_loader, install_packing
 from rope_patch._patching import Patch
-from rope_patch._registry import Family
+from rope_patch._registry import Family, with_vision
 
-__all__ = ["adapt", "patches", "prepare", "settle"]
+__all__ = ["adapt", "correct_scaling", "patches", "prepare"]
 
 # The families for which FastLanguageModel has layers of its own. Every other one goes through its compiler.
 _FAST = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def patches(families: Collection[Family]) -> Iterator[Patch]:
-    yield Patch("unsloth_rotary_table", "unsloth.models.llama", fast_models.install_shared)
+    yield Patch("unsloth_rotary_table", "unsloth.models.llama", fast_models.install_shared, serves=frozenset(_FAST))
     yield Patch("unsloth_loader", "unsloth.models.loader", install_loader)
-    yield Patch("trl_vision", "unsloth", trainer.install)
+    yield Patch("trl_vision", "unsloth", trainer.install, serves=with_vision(families))
+    yield Patch("packing", "unsloth", install_packing)
     for family in families:
         if family.name not in _FAST:
             continue
@@ -36,12 +37,12 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
             yield Patch(name, f"unsloth.models.{family.name}", install, family.name, label=f"unsloth.{family.name}")
 
 
-def settle(model: torch.nn.Module, *, yarn: bool) -> None:
+def correct_scaling(model: torch.nn.Module, *, yarn: bool) -> None:
     """Undo what Unsloth's loader did to a model's scaling. YaRN, if asked for, then starts from the checkpoint's."""
     for decoder in fast_models.decoders(model):
         if tables.manages(decoder.rotary_emb):
             if yarn or tables.plan_of(decoder.rotary_emb) is None:
-                loading.settle_scaling(decoder.config, keep_stretch=not yarn)
+                loading.correct_scaling(decoder.config, keep_stretch=not yarn)
         elif yarn:
             raise RopePatchError(
                 "scaling= reaches an Unsloth model through 'unsloth_rotary_table', which is not active."
@@ -51,4 +52,4 @@ def settle(model: torch.nn.Module, *, yarn: bool) -> None:
 def prepare(model: torch.nn.Module) -> None:
     for decoder in fast_models.decoders(model):
         if tables.manages(decoder.rotary_emb):
-            fast_models.take_charge(decoder)
+            fast_models.adopt_tables(decoder)

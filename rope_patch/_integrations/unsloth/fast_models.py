@@ -9,17 +9,17 @@ from typing import Any
 import torch
 
 from rope_patch import _notices
+from rope_patch._batch.arguments import tokens_of
 from rope_patch._errors import RopePatchError
-from rope_patch._integrations.transformers.long_context.config import read_scaling
-from rope_patch._integrations.transformers.long_context.length import text_models, warn_if_uncovered
+from rope_patch._integrations.transformers.config.length import text_models, warn_if_uncovered
+from rope_patch._integrations.transformers.config.settings import read_scaling
 from rope_patch._integrations.unsloth import loading, tables
 from rope_patch._integrations.unsloth.takeover import has_taken_over
 from rope_patch._patching import Ledger, NotNeeded, parameter_names, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
-from rope_patch._positions.scaling import LONGEST, check_length
-from rope_patch._positions.tokens import tokens_of
 from rope_patch._registry import Family
+from rope_patch._scaling import LONGEST, check_length
 
 # Unsloth's decode step wants this many rows beyond the length of its key cache.
 _DECODE_SLACK = 2
@@ -49,7 +49,7 @@ def decoders(model: torch.nn.Module) -> list[Any]:
     return [decoder for decoder in text_models(model) if has_taken_over(type(decoder))]
 
 
-def take_charge(decoder: Any) -> tables.Plan:
+def adopt_tables(decoder: Any) -> tables.Plan:
     """Follow the config from now on, and grow the tables to `max_seq_length` before training fills the memory."""
     plan = tables.adopt(decoder)
     cut_at, longest = getattr(decoder, "max_seq_length", None), engine.settings.max_seq_length
@@ -72,8 +72,8 @@ def _prepare_after_loading(from_pretrained: Function) -> Function:
             if tables.manages(decoder.rotary_emb):
                 # With fast_inference, vLLM holds a rotary embedding of its own that would no longer agree.
                 if not arguments.get("fast_inference"):
-                    loading.settle_scaling(decoder.config, arguments.get("rope_scaling"))
-                take_charge(decoder)
+                    loading.correct_scaling(decoder.config, arguments.get("rope_scaling"))
+                adopt_tables(decoder)
         return model, *rest
 
     return load
@@ -130,8 +130,8 @@ def _prepare(decoder: Any, inputs: Mapping[str, Any]) -> None:
 def _ready_tables(decoder: Any, inputs: Mapping[str, Any]) -> None:
     rotary = decoder.rotary_emb
     if (plan := tables.plan_of(rotary)) is None:  # loaded before `apply`, or copied
-        loading.settle_scaling(decoder.config)
-        plan = take_charge(decoder)
+        loading.correct_scaling(decoder.config)
+        plan = adopt_tables(decoder)
     warn_if_uncovered(decoder.config)
     cached = _cached_length(inputs.get("past_key_values"))
     length = cached + _token_count(inputs)

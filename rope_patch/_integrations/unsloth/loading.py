@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from rope_patch import _notices
-from rope_patch._integrations.transformers.long_context.config import read_scaling, write_scaling
-from rope_patch._integrations.transformers.long_context.length import yarn_advice
-from rope_patch._positions.scaling import Scaling
+from rope_patch._integrations.transformers.config.length import yarn_advice
+from rope_patch._integrations.transformers.config.settings import read_scaling, write_scaling
+from rope_patch._scaling import Scaling
 
 
-def settle_scaling(config: Any, requested: Mapping[str, Any] | None = None, *, keep_stretch: bool = True) -> None:
+def correct_scaling(config: Any, requested: Mapping[str, Any] | None = None, *, keep_stretch: bool = True) -> None:
     """Correct the config of a model that Unsloth has loaded.
 
     Asked for more than ``max_position_embeddings``, Unsloth stretches positions linearly in place of whatever scaling
@@ -28,10 +28,10 @@ def settle_scaling(config: Any, requested: Mapping[str, Any] | None = None, *, k
         if not keep_stretch:
             write_scaling(config, native)
         else:
-            _settle_stretch(config, native, loaded)
+            _correct_stretch(config, native, loaded)
 
 
-def _settle_stretch(config: Any, native: Scaling, stretch: Scaling) -> None:
+def _correct_stretch(config: Any, native: Scaling, stretch: Scaling) -> None:
     length = stretch.limit
     if native.kind == "default":
         # There was no scaling to lose, and the stretch is Unsloth's documented way. Some releases lose theta over it.

@@ -12,10 +12,10 @@ import torch
 
 from rope_patch import _notices
 from rope_patch._errors import RopePatchError
-from rope_patch._integrations.transformers.long_context.config import frequencies, read_scaling
+from rope_patch._integrations.transformers.config.settings import frequencies, read_scaling
 from rope_patch._patching import Ledger, Unsupported, require
 from rope_patch._patching.ledger import Function
-from rope_patch._positions.scaling import Scaling
+from rope_patch._scaling import Scaling
 
 # Bounds the fp32 temporaries while a table is filled.
 _ROWS_AT_ONCE = 2**16

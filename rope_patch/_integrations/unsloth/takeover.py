@@ -13,18 +13,24 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from rope_patch._integrations.transformers.multimodal import generation
-from rope_patch._integrations.transformers.multimodal.release import Release
+from rope_patch._integrations import neighbours
+from rope_patch._integrations.transformers.releases import RopeIndexRules
+from rope_patch._integrations.transformers.vision import generation
 from rope_patch._integrations.unsloth import trainer
 from rope_patch._patching import Ledger, Patch, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function, Site
+from rope_patch._patching.patch import COPIES
 from rope_patch._registry import Family
 
 
 def install_loader(loader: ModuleType, ledger: Ledger) -> None:
     for name in ("FastLlamaModel", "FastModel"):
         ledger.wrap(require(loader, name), "from_pretrained", _on_stock_classes)
+
+
+def install_packing(unsloth: ModuleType, ledger: Ledger) -> None:
+    neighbours.leave_packing_to(lambda model, arguments: arguments.get("packed_seq_lengths") is not None, ledger)
 
 
 def _on_stock_classes(from_pretrained: Function) -> Function:
@@ -88,7 +94,7 @@ class _Mirroring(Ledger):
 def _passing_for(modeling: ModuleType, generated: ModuleType) -> Iterator[None]:
     """Let installers check the generated forwards as they would upstream's, from which they were made."""
     links = Ledger()
-    links.replace(generated, "__name__", modeling.__name__)
+    COPIES[generated.__name__] = modeling.__name__
     # A generated forward only calls `<Class>_forward`, which has the body.
     for name, body in vars(generated).items():
         if name.endswith("_forward") and (owner := getattr(generated, name.removesuffix("_forward"), None)):
@@ -105,7 +111,7 @@ def _patch_the_class_looked_up_earlier(family: Family, modeling: ModuleType, led
     """If anything asked for the outer class before Unsloth swapped it, transformers goes on loading the old one."""
     name = family.class_name(family.generation_model)
     earlier = vars(sys.modules[family.module.rpartition(".")[0]]).get(name)
-    if earlier not in (None, getattr(modeling, name)) and family.multimodal_model:
+    if earlier not in (None, getattr(modeling, name)) and family.multimodal_model and family.media:
         generation.install(
-            earlier, Release(getattr(modeling, family.class_name(family.multimodal_model)), family), ledger
+            earlier, RopeIndexRules(getattr(modeling, family.class_name(family.multimodal_model)), family.media), ledger
         )

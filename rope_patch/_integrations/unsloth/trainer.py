@@ -8,12 +8,11 @@ from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
-from rope_patch import _notices
-from rope_patch._integrations.transformers.multimodal.scope import prompts_end_at
+from rope_patch import _hints, _notices
+from rope_patch._batch.media import IMAGE, take
 from rope_patch._integrations.trl import grpo
 from rope_patch._patching import Ledger, NotNeeded, parameter_names
 from rope_patch._patching.ledger import Function
-from rope_patch._positions.media import IMAGE, take
 
 TRL_MODULE = "trl.trainer.grpo_trainer"
 
@@ -46,7 +45,7 @@ def _loss_on_completions_as_text(compute_loss: Function) -> Function:
     parameter_names(compute_loss, "model", "inputs")
 
     def loss(self: Any, model: Any, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        with prompts_end_at(inputs["prompt_ids"].shape[1]):
+        with _hints.given(prompt_columns=inputs["prompt_ids"].shape[1]):
             return compute_loss(self, model, inputs, *args, **kwargs)
 
     return loss
@@ -84,7 +83,7 @@ def _dealing_images(model: Any, batch: Mapping[str, Any]) -> Iterator[None]:
         if own != range(min(first, len(grids)), min(row, len(grids))):
             message = "Unsloth's GRPO trainer assumes one image in every row. Each row now gets its own."
             _notices.repaired("images_per_row", message)
-        return args, {**kwargs, **take(batch, IMAGE, host_grids, own)}
+        return args, {**kwargs, **take(batch, IMAGE, host_grids, own)[0]}
 
     with model.register_forward_pre_hook(deal, with_kwargs=True):
         yield

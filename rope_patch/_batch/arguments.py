@@ -1,0 +1,58 @@
+"""A model call's arguments, by name. Nothing here looks at a tensor's values."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rope_patch._batch.media import MODALITIES, SECONDS, Modality
+
+Arguments = Mapping[str, Any]
+
+TYPES = "mm_token_type_ids"
+ENCODED = "mm_encoder_outputs"
+MEDIA_KEYS = (*(key for modality in MODALITIES for key in (modality.pixels, modality.grids)), SECONDS, ENCODED)
+
+
+def tokens_of(arguments: Arguments) -> Any:
+    """The ids if there are any, else the embeddings, else None. Either begins ``[batch, seq]``."""
+    ids = arguments.get("input_ids")
+    return arguments.get("inputs_embeds") if ids is None else ids
+
+
+def has_plain_mask(arguments: Arguments) -> bool:
+    """Whether the mask, if there is one, says nothing but which tokens are padding."""
+    mask = arguments.get("attention_mask")
+    return mask is None or getattr(mask, "ndim", None) == 2
+
+
+def has_mrope_ids(arguments: Arguments) -> bool:
+    """Whether the caller has worked out the time, height and width of each token."""
+    positions = arguments.get("position_ids")
+    return positions is not None and positions.ndim == 3
+
+
+def encoded(arguments: Arguments, modality: Modality) -> Any:
+    """The tower's output for this modality, where the caller has run the tower already."""
+    return (arguments.get(ENCODED) or {}).get(modality.name)
+
+
+def has_features(arguments: Arguments, *modalities: Modality) -> bool:
+    return any(
+        arguments.get(modality.pixels) is not None or encoded(arguments, modality) is not None
+        for modality in modalities or MODALITIES
+    )
+
+
+def has_grids(arguments: Arguments) -> bool:
+    return any(arguments.get(modality.grids) is not None for modality in MODALITIES)
+
+
+def drop_empty(arguments: dict[str, Any]) -> list[Modality]:
+    """Take out the pixels and grids of no image at all, on which the tower fails, and say whose they were."""
+    dropped = []
+    for modality in MODALITIES:
+        present = [key for key in (modality.pixels, modality.grids) if arguments.get(key) is not None]
+        if present and not any(len(arguments[key]) for key in present):
+            dropped += [modality] if modality.pixels in present else []
+            for key in present:
+                del arguments[key]
+    return dropped

@@ -1,0 +1,106 @@
+"""M-RoPE positions of a whole batch, with no loop.
+
+The host cuts the batch into runs of text, padding or one block, and works out where each begins. The device then
+needs one formula for every token and axis: ``base + index_in_run // stride % period``.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rope_patch._batch.host import Array
+from rope_patch._batch.slots import Placed, Tokens
+from rope_patch._errors import RopePatchError
+
+# Rows of the run table. Each slice holds the axes text, time, height and width.
+_BASE, _STRIDE, _PERIOD, _FIRST, _END = slice(0, 4), slice(4, 8), slice(8, 12), 12, 13
+
+
+def mrope_positions(
+    tokens: Tokens, media: Sequence[Placed], device: torch.device, *, starts: Array | None = None, pad: int = 0
+) -> tuple[Tensor, Array]:
+    """Return ``[4, batch, seq]`` positions (text, time, height, width), and on the host ``[batch, 1]`` deltas.
+
+    A row's delta is how far its next M-RoPE position is ahead of its next text position.
+
+    Args:
+        starts: ``[batch, seq]``, True where a packed sample begins and positions go back to zero.
+        pad: The position of padding.
+    """
+    batch, length = tokens.ids.shape
+    total = batch * length
+    if total == 0:
+        return torch.zeros(4, batch, length, dtype=torch.long, device=device), np.zeros((batch, 1), np.int64)
+    table, intervals, deltas = _runs(tokens, media, starts, pad)
+    runs = torch.from_numpy(table).to(device, non_blocking=True)
+    index = torch.arange(total, device=device)
+    run = torch.bucketize(index, runs[_END], right=True)
+    base, stride, period, first = runs[:_END].index_select(1, run).split_with_sizes((4, 4, 4, 1))
+    positions = torch.div(index - first, stride, rounding_mode="trunc").fmod_(period)
+    if intervals is not None:
+        positions[1] = positions[1] * torch.from_numpy(intervals).to(device, non_blocking=True)[run]
+    return positions.add_(base).view(4, batch, length), deltas
+
+
+def _runs(tokens: Tokens, media: Sequence[Placed], starts: Array | None, pad: int) -> tuple[Array, Array | None, Array]:
+    """The table, with a column for each run; each run's time step; and the rows' deltas."""
+    batch, length = tokens.ids.shape
+    total = batch * length
+    restarts = np.zeros(total + 1, bool)
+    if starts is not None:
+        restarts[:-1] = starts.ravel()
+    restarts[::length] = True
+    cuts = restarts.copy()
+    real = None if tokens.real is None else tokens.real.ravel()
+    if real is not None:
+        cuts[1:-1] |= real[1:] != real[:-1]
+    for placed in media:
+        cuts[placed.first] = cuts[placed.first + placed.blocks.sizes] = True
+    edges = cuts.nonzero()[0]
+    first, end, count = edges[:-1], edges[1:], len(edges) - 1
+
+    table = np.ones((_END + 1, count), np.int64)
+    table[_FIRST], table[_END], table[_PERIOD] = first, end, total
+    # How far each run moves the text position and the M-RoPE position.
+    steps = np.empty((2, count), np.int64)
+    steps[:] = end - first
+    intervals = None
+    for placed in media:
+        at = first.searchsorted(placed.first)
+        if starts is not None:
+            _check_unbroken(placed, steps[0, at], length)
+        shapes = placed.blocks.shapes
+        frames, height, width = shapes[:, 0], shapes[:, 1], shapes[:, 2]
+        if placed.blocks.intervals is not None:
+            intervals = np.ones(count, np.float32)
+            intervals[at] = placed.blocks.intervals
+            frames = ((frames - 1).astype(np.float32) * placed.blocks.intervals).astype(np.int64) + 1
+        stride, period = table[_STRIDE], table[_PERIOD]
+        stride[1][at], stride[2][at], period[2][at], period[3][at] = height * width, width, height, width
+        steps[1][at] = np.maximum(np.maximum(height, width), frames)
+    if real is not None:
+        padding = (~real[first]).nonzero()[0]
+        steps[:, padding] = 0
+
+    reached = steps.cumsum(1)
+    base = reached - steps
+    # Both counts only grow, so a running maximum carries each sample's origin to its end.
+    origin = np.maximum.accumulate(base * restarts[first], 1)
+    base -= origin
+    table[0], table[1:4] = base[0], base[1]
+    if real is not None:
+        table[_BASE, padding], table[_PERIOD, padding] = pad, 1
+    reached -= origin
+    return table, intervals, (reached[1] - reached[0])[end % length == 0, None]
+
+
+def _check_unbroken(placed: Placed, lengths: Array, row_length: int) -> None:
+    if (broken := (lengths != placed.blocks.sizes).nonzero()[0]).size:
+        block = broken[0]
+        raise RopePatchError(
+            f"In row {placed.first[block] // row_length}, position_ids start a new sample after {lengths[block]} of "
+            f"the {placed.blocks.sizes[block]} tokens of {placed.blocks.modality.name} {placed.blocks.items[block]}. "
+            "2-D position_ids count every token of a sample: pack whole samples, or pass 4-row ids (text, t, h, w)."
+        )

@@ -1,0 +1,79 @@
+"""Finds the tokens of each image and video in a call, and checks them before any kernel runs."""
+
+import numpy as np
+
+from rope_patch._batch.arguments import TYPES, Arguments, encoded, has_features, has_mrope_ids
+from rope_patch._batch.host import Array
+from rope_patch._batch.media import MODALITIES, Modality, Scheme, blocks_of
+from rope_patch._batch.slots import Placed, Tokens, check_pixels, place
+from rope_patch._errors import RopePatchError
+
+# Grids up to this size are compared with the tokens one by one, so that the message can say where they part.
+_WORTH_DESCRIBING = 2**20
+
+
+def place_media(
+    arguments: Arguments, tokens: Tokens, grids: dict[Modality, Array], seconds: Array | None, scheme: Scheme, past: int
+) -> tuple[Placed, ...]:
+    # With positions of their own, callers may lay out, prune or mask an image's tokens as they like.
+    if has_mrope_ids(arguments) and all(_counts_agree(arguments, tokens, grids, each, scheme) for each in MODALITIES):
+        return ()
+    if past and not has_features(arguments) and not _typed_as_media(tokens):
+        return ()  # The grids are left over from the prompt.
+    media = []
+    for modality in MODALITIES:
+        if (own := grids.get(modality)) is None:
+            if has_features(arguments, modality):
+                raise RopePatchError(
+                    f"The call has {modality.name} pixels or features but no {modality.grids}, and the positions "
+                    "depend on it. Pass on everything that the processor returns."
+                )
+            continue
+        if not has_features(arguments, modality) and not _find_merged_features(tokens, modality, scheme):
+            if arguments.get("input_ids") is not None or not own.size:
+                continue  # Grids with neither pixels nor placeholders are left over, and harmless.
+            raise RopePatchError(
+                f"inputs_embeds came with {modality.grids}, but nothing says which of its {tokens.ids.shape[1]} "
+                f"columns hold the {modality.name}s. Pass {TYPES} of the same length, or position_ids from "
+                "get_rope_index."
+            )
+        blocks = blocks_of(modality, own, scheme, seconds, max(tokens.ids.size, _WORTH_DESCRIBING))
+        media.append(place(tokens, blocks, scheme))
+        if (pixels := arguments.get(modality.pixels)) is not None:
+            check_pixels(pixels, modality, blocks.grids, media[-1])
+    return tuple(placed for placed in media if len(placed.first))
+
+
+def types_agree(tokens: Tokens, placed: Placed) -> bool:
+    if tokens.types is None or tokens.types.shape != tokens.ids.shape:
+        return False
+    differ = (tokens.types == placed.blocks.modality.token_type) != placed.slots
+    return not np.count_nonzero(differ if tokens.real is None else differ & tokens.real)
+
+
+def _counts_agree(
+    arguments: Arguments, tokens: Tokens, grids: dict[Modality, Array], modality: Modality, scheme: Scheme
+) -> bool:
+    placeholders = np.count_nonzero(tokens.ids == scheme.token(modality))
+    if (output := encoded(arguments, modality)) is not None:
+        return placeholders == sum(map(len, output.pooler_output))
+    if (pixels := arguments.get(modality.pixels)) is None:
+        return True
+    patches = grids[modality].prod(-1).sum() if modality in grids else None
+    return patches == pixels.shape[:-1].numel() == placeholders * scheme.merge**2
+
+
+def _typed_as_media(tokens: Tokens) -> bool:
+    return tokens.types is not None and bool(tokens.types[:, -tokens.ids.shape[1] :].any())
+
+
+def _find_merged_features(tokens: Tokens, modality: Modality, scheme: Scheme) -> bool:
+    """Where the caller has put the features in place already, only the token types may still say where they are."""
+    token = scheme.token(modality)
+    if np.count_nonzero(tokens.ids == token):
+        return True
+    if tokens.types is None or tokens.types.shape != tokens.ids.shape:
+        return False
+    typed = tokens.types == modality.token_type
+    tokens.ids = np.where(typed, token, tokens.ids)
+    return bool(typed.any())

@@ -1,0 +1,46 @@
+"""The four positions of each token in a `Batch`: text, time, height and width."""
+
+import torch
+from torch import Tensor
+
+from rope_patch._batch.host import Array
+from rope_patch._batch.mrope import mrope_positions
+from rope_patch._batch.record import Batch
+
+
+def text_positions(batch: Batch, ahead: Tensor | None, pad: int, skip_padding: bool, given: Tensor | None) -> Tensor:
+    """``[4, rows, length]`` as if the batch were all text, with no host sync.
+
+    Args:
+        ahead: ``[2, rows, 1]``: how far the cache's next text and M-RoPE positions are ahead of its length.
+        pad: The position of padding.
+        skip_padding: Whether padding takes up no position.
+        given: The caller's 2-D position ids.
+    """
+    if given is not None and ahead is None:
+        return given.expand(4, batch.rows, -1)
+    columns = torch.arange(batch.length, device=batch.device) + batch.past
+    real = batch.on_device(batch.real) if skip_padding or ahead is not None else None
+    text = columns.expand(batch.rows, -1) if real is None else real.cumsum(1) + (batch.past - 1)
+    if ahead is not None:
+        text, mrope = text + ahead.to(batch.device)
+        positions = torch.stack([text, mrope, mrope, mrope])
+    else:
+        if skip_padding and batch.past_padding is not None:
+            text = text - batch.on_device(batch.past_padding)
+        positions = text.expand(4, -1, -1)
+    if given is not None:
+        # Ids that merely count on need the cache's delta. Any others have it already, or mean something else.
+        counting = ((given == text) | (given == columns)) & (positions[1] != text)
+        return torch.where((counting if real is None else counting | ~real).all(1, keepdim=True), positions, given)
+    return positions if real is None else positions.masked_fill(~real, pad)
+
+
+def media_positions(batch: Batch, ahead: Tensor | None, pad: int, given: Tensor | None) -> tuple[Tensor, Array]:
+    """The same for a batch with images or videos; and the ``[rows, 1]`` deltas that those add."""
+    assert batch.tokens is not None
+    starts = batch.starts.numpy() if batch.starts is not None and batch.packed else None
+    own, deltas = mrope_positions(batch.tokens, batch.media, batch.device, starts=starts, pad=pad)
+    if given is None and not batch.past:
+        return own, deltas
+    return text_positions(batch, ahead, pad, True, given) + (own - own[0]), deltas

@@ -1,0 +1,216 @@
+"""The `Batch`: all that the patches know of one call, from one read of the device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rope_patch import _hints
+from rope_patch._batch import samples
+from rope_patch._batch.arguments import TYPES, Arguments, has_plain_mask, tokens_of
+from rope_patch._batch.host import Array, to_host
+from rope_patch._batch.media import MODALITIES, SECONDS, Modality, Scheme
+from rope_patch._batch.placement import place_media
+from rope_patch._batch.segments import Segments
+from rope_patch._batch.slots import Placed, Tokens
+from rope_patch._errors import RopePatchError
+from rope_patch._tracing import is_traced
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Its tensors are ``[rows, length]`` and on the host.
+
+    A decode step, and a call that is being traced, are not read. Their tensors stay on the device, and if they may
+    be packed they count as packed.
+    """
+
+    rows: int
+    length: int
+    device: torch.device
+    was_read: bool
+    # How many tokens the cache holds. Until it is read, a static cache's count is a tensor.
+    past: Any
+    # False at padding; None when there is none.
+    real: Tensor | None
+    # [rows, 1]: how many of the cached tokens are padding, where the mask says.
+    past_padding: Tensor | None
+    # The caller's text positions.
+    positions: Tensor | None = None
+    # True at the first real token of each sample; None if nothing in the call could mark one.
+    starts: Tensor | None = None
+    packed: bool = False
+    # [rows, 1]: the rows whose positions fall but do not read as samples; None when there are none.
+    unclear: Tensor | None = None
+    # Where the first row of position_ids takes a step other than +1; None when it never does.
+    jumps: Tensor | None = None
+    # The samples laid end to end, where a traced call brings them along.
+    collated: Segments | None = None
+    tokens: Tokens | None = None
+    grids: dict[Modality, Array] | None = None
+    media: tuple[Placed, ...] = ()
+
+    def on_device(self, tensor: Any) -> Any:
+        return None if tensor is None else tensor.to(self.device, non_blocking=True)
+
+    def first_tokens(self) -> Tensor:
+        """`starts`, also where each row is one sample."""
+        if self.starts is not None:
+            return self.starts
+        real = torch.ones(self.rows, self.length, dtype=torch.bool, device="cpu") if self.real is None else self.real
+        return real & (real.cumsum(1) == 1)
+
+    def segments(self) -> Segments | None:
+        return Segments.of(self.first_tokens(), self.real) if self.was_read else self.collated
+
+    def padding(self) -> tuple[bool, bool, bool]:
+        """Whether any row has padding before, between and after its real tokens."""
+        if self.real is None:
+            return False, False, False
+        real = self.real.numpy()
+        stops = (real[:, :-1] & ~real[:, 1:]).sum(1)
+        return bool((~real[:, 0] & real.any(1)).any()), bool((stops + real[:, -1] > 1).any()), bool(stops.any())
+
+
+def shapes_fit(arguments: Arguments) -> bool:
+    """Whether a 2-D mask and the position ids have a value for each token."""
+    rows, length = tokens_of(arguments).shape[:2]
+    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+    if isinstance(mask, Tensor) and mask.ndim == 2 and (mask.shape[0] != rows or mask.shape[1] < length):
+        return False
+    if positions is None:
+        return True
+    return positions.ndim in (2, 3) and positions.shape[-1] == length and positions.shape[-2] in (1, rows)
+
+
+def read(arguments: Arguments, past: Any = 0, scheme: Scheme | None = None, ids: Tensor | None = None) -> Batch:
+    """Read a call. Costs one host sync, and none for a decode step or under a tracer.
+
+    Args:
+        scheme: Given this, the images and videos are found and checked too.
+        ids: The ids of the vision tokens, for a call that has only embeddings.
+    """
+    tokens = tokens_of(arguments)
+    rows, length = tokens.shape[:2]
+    position_ids = arguments.get("position_ids")
+    wanted: dict[str, Any] = {
+        "past": past if isinstance(past, Tensor) else None,
+        "mask": _padding_mask(arguments.get("attention_mask"), length, past),
+        "positions": position_ids if position_ids is None or position_ids.ndim == 2 else position_ids[0],
+        **{side: _cu_seqlens(arguments, side) for side in ("cu_seq_lens_q", "cu_seq_lens_k") if length > 1},
+    }
+    was_read = scheme is not None or (length > 1 and not is_traced(tokens))
+    if was_read:
+        more = (TYPES, SECONDS, *(modality.grids for modality in MODALITIES)) if scheme else ()
+        wanted.update({key: arguments.get(key) for key in more}, ids=(tokens if ids is None else ids) if more else None)
+        host = dict(zip(wanted, to_host(list(wanted.values())), strict=True))
+        past = past if host["past"] is None else int(host["past"])
+        wanted = {key: torch.from_numpy(host[key]) for key in host if key not in more and host[key] is not None}
+    else:
+        wanted = {key: value.to(tokens.device) for key, value in wanted.items() if value is not None}
+
+    real, past_padding = _real_tokens(wanted.get("mask"), rows, length, past, checked=scheme is not None)
+    real = None if real is None or (was_read and real.numpy().all()) else real
+    facts: dict[str, Any] = {}
+    if "positions" in wanted or "cu_seq_lens_q" in wanted:
+        facts = _boundaries(arguments, wanted, real, past, was_read)
+    if scheme is not None:
+        on_host = Tokens(
+            host["ids"], None if real is None else real.numpy(), host[TYPES], _hints.current().prompt_columns
+        )
+        grids = {modality: host[modality.grids] for modality in MODALITIES if host[modality.grids] is not None}
+        media = place_media(arguments, on_host, grids, host[SECONDS], scheme, past)
+        facts.update(tokens=on_host, grids=grids, media=media)
+    return Batch(rows, length, tokens.device, was_read, past, real, past_padding, **facts)
+
+
+def _padding_mask(mask: Any, length: int, past: Any) -> Tensor | None:
+    mask = mask.get("full_attention") if isinstance(mask, dict) else mask
+    if not isinstance(mask, Tensor) or mask.ndim not in (2, 4):
+        return None
+    if mask.ndim == 2:
+        return mask
+    if mask.shape[2] != length or not isinstance(past, int) or mask.shape[3] < past + length:
+        return None
+    # A real token attends to itself.
+    own = mask[:, 0].diagonal(past, 1, 2)
+    return own > torch.finfo(own.dtype).min if own.is_floating_point() else own != 0
+
+
+def _real_tokens(
+    mask: Tensor | None, rows: int, length: int, past: Any, checked: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    if mask is None:
+        return None, None
+    width = mask.shape[1]
+    if width < length or mask.shape[0] not in (1, rows) or (checked and width > length and not past):
+        raise RopePatchError(
+            f"attention_mask has shape {list(mask.shape)}, but the tokens have {[rows, length]}. Pad and truncate "
+            "them together."
+        )
+    real = (mask != 0).expand(rows, -1)
+    if width == length:
+        return real, None
+    # A static cache's mask may go on past these tokens, and that of an evicted cache may begin later.
+    columns = torch.arange(width, device=real.device)
+    first = past.clamp(max=width - length) if isinstance(past, Tensor) else min(past, width - length)
+    return real[:, columns[:length] + first], (~real & (columns < first)).sum(1, keepdim=True)
+
+
+def _cu_seqlens(arguments: Arguments, name: str) -> Tensor | None:
+    value = arguments.get(name)
+    if value is None or (isinstance(value, Tensor) and value.ndim == 1 and not value.is_floating_point()):
+        return value
+    found = f"{value.dtype} of shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+    raise RopePatchError(
+        f"{name} is {found}. Pass a tensor with one row of integers: the cumulative sample lengths over the flattened "
+        "batch."
+    )
+
+
+def _boundaries(
+    arguments: Arguments, values: dict[str, Tensor], real: Tensor | None, past: Any, was_read: bool
+) -> dict[str, Any]:
+    rows, length = tokens_of(arguments).shape[:2]
+    positions = jumps = starts = unclear = collated = None
+    if (first_row := values.get("positions")) is not None:
+        first_row, shape = first_row.expand(rows, length), arguments["position_ids"].shape
+        # Of (text, t, h, w), the last three stand still and fall back within an image, so they never count.
+        positions = first_row if len(shape) == 2 or shape[0] == 4 else None
+        if length == 1:
+            return {"positions": positions}
+        jumps = torch.nn.functional.pad(first_row.diff() != 1, (1, 0))
+        jumps = None if was_read and not jumps.numpy().any() else jumps
+    if (cu_seqlens := values.get("cu_seq_lens_q")) is not None and was_read:
+        try:
+            cu_seqlens = _checked(cu_seqlens, None if past else values.get("cu_seq_lens_k"), real, rows, length)
+        except RopePatchError:
+            if has_plain_mask(arguments):
+                raise
+            cu_seqlens = None  # Attention follows the caller's own mask, whose padding cannot always be told.
+    if cu_seqlens is not None:
+        if not was_read and real is None and isinstance(longest := arguments.get("max_length_q"), int):
+            collated = Segments(cu_seqlens.int(), longest)
+        starts = samples.starts_from_cu_seqlens(cu_seqlens, rows, length, real)
+    elif positions is not None and jumps is not None:
+        starts, unclear = samples.starts_from_positions(positions, real)
+        unclear = None if was_read and not unclear.any() else unclear
+    packed = starts is not None and (not was_read or bool((np.count_nonzero(starts.numpy(), axis=1) > 1).any()))
+    return dict(positions=positions, jumps=jumps, starts=starts, unclear=unclear, collated=collated, packed=packed)  # noqa: C408
+
+
+def _checked(queries: Tensor, keys: Tensor | None, real: Tensor | None, rows: int, length: int) -> Tensor:
+    given = queries.tolist()
+    unpadded = real is not None and given[-1:] == [int(real.sum())]
+    row_ends = (
+        real.sum(1).cumsum(0).tolist() if real is not None and unpadded else range(length, rows * length + 1, length)
+    )
+    samples.check_cu_seqlens(given, row_ends, length)
+    if keys is not None and keys.tolist() != given:
+        raise RopePatchError(
+            "cu_seq_lens_k differs from cu_seq_lens_q, but without a cache the keys are the same tokens as the "
+            "queries. Pass the same boundaries for both."
+        )
+    return samples.counting_padding(queries, real) if real is not None and unpadded else queries

@@ -1,0 +1,118 @@
+"""Cuts a batch with images or videos into micro-batches."""
+
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from rope_patch._batch.arguments import tokens_of
+from rope_patch._batch.host import Array, to_host
+from rope_patch._batch.media import MODALITIES, SECONDS, Modality, Scheme, blocks_of, take
+from rope_patch._batch.slots import Tokens, runs, try_to_place
+from rope_patch._errors import RopePatchError
+
+# Every Qwen tower merges 2 x 2 patches into a token. It matters only where the ids are all there is to go by.
+_MERGE = 2
+# Only a grid far beyond any batch is refused for its size; a smaller misfit gets a message that names its cause.
+_MOST_PATCHES_A_TOKEN = 4096
+
+
+def split_batch(batch: Mapping[str, Any], n: int) -> list[dict[str, Any]]:
+    """Cut a batch into ``n`` micro-batches of consecutive rows, each with its own images and videos.
+
+    Sizes differ by at most one row. A micro-batch with no image has no image keys. Tensors and lists with an entry for
+    each row are cut too, as are 3-row and 4-row ``position_ids``; anything else goes to every micro-batch as it is.
+
+    Args:
+        batch: What a processor or collator returns, as tensors.
+        n: From 1 to the number of rows.
+    """
+    tokens = tokens_of(batch)
+    if not isinstance(tokens, Tensor) or tokens.ndim < 2:
+        raise RopePatchError("split_batch needs input_ids or inputs_embeds as a tensor with a row for each sample.")
+    rows = len(tokens)
+    if isinstance(n, bool) or not isinstance(n, Integral) or not 1 <= n <= rows:
+        raise RopePatchError(f"n must be a whole number from 1 to the batch's {rows} rows, not {n!r}.")
+    if n == 1:
+        return [dict(batch)]
+    edges = [0, *np.cumsum([len(part) for part in np.array_split(range(rows), n)]).tolist()]
+    media_keys = {SECONDS, *(key for modality in MODALITIES for key in (modality.pixels, modality.grids))}
+    parts = [
+        {key: _cut(key, value, rows, slice(start, end)) for key, value in batch.items() if key not in media_keys}
+        for start, end in pairwise(edges)
+    ]
+    for modality in MODALITIES:
+        if (grids := _checked_grids(batch, modality)) is None:
+            continue
+        groups = [range(*items) for items in pairwise(_owners(batch, modality, grids).searchsorted(edges))]
+        for part, group, media in zip(parts, groups, take(batch, modality, grids, *groups), strict=True):
+            part.update(media if group else {})
+    return parts
+
+
+def _cut(key: str, value: Any, rows: int, chosen: slice) -> Any:
+    if not isinstance(value, Tensor | np.ndarray):
+        return value[chosen] if isinstance(value, list | tuple) and len(value) == rows else value
+    axis = 1 if key == "position_ids" and value.ndim == 3 else 0
+    if value.ndim == 0 or value.shape[axis] == 1:
+        return value
+    if value.shape[axis] != rows:
+        raise RopePatchError(
+            f"{key} has {value.shape[axis]} entries and the batch has {rows} rows, so there is no telling how to cut "
+            "it. Take it out of the batch first."
+        )
+    return value[:, chosen] if axis else value[chosen]
+
+
+def _checked_grids(batch: Mapping[str, Any], modality: Modality) -> Array | None:
+    pixels, (grids,) = batch.get(modality.pixels), to_host([batch.get(modality.grids)])
+    grids = np.zeros((0, 3), int) if grids is None else grids
+    most_patches = _MOST_PATCHES_A_TOKEN * tokens_of(batch).shape[:2].numel()
+    patches = blocks_of(modality, grids, Scheme(0, 0, None, None, merge=1), None, most_patches).sizes.sum()
+    if pixels is not None and len(pixels) != patches:
+        raise RopePatchError(
+            f"{modality.pixels} has {len(pixels)} rows, but {modality.grids} describes {patches} patches. Pass the "
+            "batch whole, as the processor made it."
+        )
+    return grids if len(grids) else None
+
+
+def _owners(batch: Mapping[str, Any], modality: Modality, grids: Array) -> Array:
+    """The row of each image or video."""
+    counts, types, ids, mask = to_host(
+        [batch.get(key) for key in (f"num_{modality.name}s", "mm_token_type_ids", "input_ids", "attention_mask")]
+    )
+    if counts is not None and counts.sum() == len(grids):
+        return np.arange(len(counts)).repeat(counts)
+    if types is not None:
+        # Only the count in each row is used, and that holds even where the types have drifted sideways.
+        ends, item_ends = (types == modality.token_type).sum(1).cumsum(), grids.prod(1).cumsum()
+        if ends[-1] and item_ends[-1] % ends[-1] == 0:
+            ends *= item_ends[-1] // ends[-1]
+            if np.isin(ends, [0, *item_ends]).all():
+                return ends.searchsorted(item_ends)
+    real = mask != 0 if ids is not None and mask is not None and mask.shape == ids.shape else None
+    found = set() if ids is None else set(_owners_by_ids(Tokens(ids, real), modality, grids))
+    if len(found) != 1:
+        raise RopePatchError(
+            f"split_batch cannot tell which rows the {len(grids)} {modality.name}s belong to. If no {modality.name} "
+            f"was cut by truncation, add num_{modality.name}s, a count for each row, or mm_token_type_ids to the batch."
+        )
+    return np.array(found.pop())
+
+
+def _owners_by_ids(tokens: Tokens, modality: Modality, grids: Array) -> Iterator[tuple[int, ...]]:
+    """No model is at hand to name its placeholder, so try each token that occurs, and repeats, enough to be it."""
+    blocks = blocks_of(modality, grids, Scheme(0, 0, None, None, _MERGE))
+    candidates, occurrences = np.unique(tokens.ids, return_counts=True)
+    frequent = candidates[occurrences >= blocks.sizes.sum()]
+    repeated = tokens.ids[:, 1:][tokens.ids[:, 1:] == tokens.ids[:, :-1]]
+    for token in np.intersect1d(frequent, repeated) if blocks.sizes.max() > 1 else frequent:
+        rows, columns, lengths = runs(tokens.ids == token)
+        row, column, length = (part[lengths.argmax()] for part in (rows, columns, lengths))
+        start, end = tokens.ids[row].take([column - 1, column + length], mode="clip")
+        if (placed := try_to_place(tokens, blocks, Scheme(token, token, start, end, _MERGE))) is not None:
+            yield tuple(placed.item_starts()[0].tolist())

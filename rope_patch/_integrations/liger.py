@@ -1,0 +1,43 @@
+"""Liger computes the same rotation as we do, so it keeps every call but the fused ones, for which it has no kernel."""
+
+from collections.abc import Collection, Iterator
+from types import ModuleType
+from typing import Any
+
+from rope_patch._integrations.transformers.rotary import fusion
+from rope_patch._patching import Ledger, NotNeeded, Patch, require
+from rope_patch._patching.ledger import Function
+from rope_patch._registry import Family
+
+
+def patches(families: Collection[Family]) -> Iterator[Patch]:
+    fused = frozenset(family.name for family in families if family.qk_norm)
+    yield Patch("qk_norm_rope", "liger_kernel.transformers.rope", _install, serves=fused)
+
+
+def _install(rope: ModuleType, ledger: Ledger) -> None:
+    # Beneath the function that Liger hands out, so that it does not matter when or where that is put.
+    rotation = require(rope, "liger_rotary_pos_emb")
+    if "dispatch" in rotation.__code__.co_names:
+        ledger.wrap(rope, "dispatch", _by_name)
+    elif "LigerRopeFunction" in rotation.__code__.co_names:
+        ledger.wrap(rope.LigerRopeFunction, "apply", _without_options)
+    else:
+        raise NotNeeded("this release's rotation is not known, so the q and k norms run apart from it")
+    fusion.also_takes_deferred.add(rotation)
+    ledger.on_undo(lambda: fusion.also_takes_deferred.discard(rotation))
+
+
+def _without_options(original: Function) -> Function:
+    def rotate(q: Any, k: Any, cos: Any, sin: Any, *options: Any, **named: Any) -> Any:
+        return cos(q, k, sin) if isinstance(cos, fusion.Deferred) else original(q, k, cos, sin, *options, **named)
+
+    return rotate
+
+
+def _by_name(dispatch: Function) -> Function:
+    def call(name: str, *args: Any, **kwargs: Any) -> Any:
+        deferred = name == "rope" and isinstance(args[2], fusion.Deferred)
+        return args[2](args[0], args[1], args[3]) if deferred else dispatch(name, *args, **kwargs)
+
+    return call

@@ -1,0 +1,53 @@
+"""Other code in and around a model's layers: hooks, replaced forwards, compilers and other ranks."""
+
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any
+
+import torch.distributed as dist
+
+from rope_patch._batch.arguments import Arguments
+from rope_patch._patching import Ledger, origin
+
+# Libraries whose hooks and wrappers move, shard or record tensors, and pass on what they do not know.
+_PLUMBING = ("torch.", "transformers.", "accelerate.hooks", "deepspeed.runtime.zero")
+
+_packers: list[Callable[[Any, Arguments], bool]] = []
+
+
+def leave_packing_to(claims: Callable[[Any, Arguments], bool], ledger: Ledger) -> None:
+    """Let another integration say, of a text model and its arguments, that the rows are not ours to read."""
+    _packers.append(claims)
+    ledger.on_undo(lambda: _packers.remove(claims))
+
+
+def one_packs_for_itself(model: Any, arguments: Arguments) -> bool:
+    return any(claims(model, arguments) for claims in _packers)
+
+
+def may_read_the_mask(layers: Iterable[Any], module: ModuleType) -> bool:
+    forwards = set()
+    for layer in layers:
+        forwards.add(vars(layer).get("forward") or type(layer).forward)
+        for key in (*layer._forward_pre_hooks_with_kwargs, *layer._forward_hooks_with_kwargs):
+            if not origin(layer._forward_pre_hooks.get(key) or layer._forward_hooks[key]).startswith(_PLUMBING):
+                return True
+    return any(not origin(forward).startswith((module.__name__, "torch.")) for forward in forwards)
+
+
+def is_compiled(layer: Any) -> bool:
+    return any(
+        module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
+        for module in layer.modules()
+    )
+
+
+def is_checkpointed(model: Any) -> bool:
+    return any(
+        (getattr(module, "gradient_checkpointing", False) and module.training) or hasattr(module, "checkpoint_fn")
+        for module in model.modules()
+    )
+
+
+def several_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1

@@ -1,0 +1,77 @@
+"""`max_seq_length` against what a config covers: a warning, or YaRN where the user asks for it."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from rope_patch import _notices
+from rope_patch._errors import RopePatchError
+from rope_patch._integrations.transformers.config.settings import read_scaling, text_config, write_scaling
+from rope_patch._patching import Ledger, require
+from rope_patch._patching.engine import engine
+from rope_patch._patching.ledger import Function
+from rope_patch._registry import FAMILIES, Family
+from rope_patch._scaling import Scaling
+
+
+def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
+    """Reach the models that `apply` was not handed."""
+
+    def build(forward: Function) -> Function:
+        def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                warn_if_uncovered(self.config)
+            return forward(self, *args, **kwargs)
+
+        return checked
+
+    ledger.wrap(require(module, family.class_name(family.rotary)), "forward", build)
+
+
+def text_models(model: torch.nn.Module) -> list[Any]:
+    """The decoders of known families inside a model, whatever wraps them."""
+    names = {family.class_name(family.text_model) for family in FAMILIES.values()}
+    return [module for module in model.modules() if names.intersection(cls.__name__ for cls in type(module).__mro__)]
+
+
+def warn_if_uncovered(config: Any) -> None:
+    if (length := engine.settings.max_seq_length) is None or "length_warning" in engine.settings.skip:
+        return
+    if length > text_config(config).max_position_embeddings and length > (now := read_scaling(config)).covered_length:
+        _notices.say_once(
+            "max_seq_length",
+            f"max_seq_length is {length:,}, but the model's config covers {now.covered_length:,} tokens, and quality "
+            f"falls off past that. Nothing was changed. {yarn_advice(now, length)}",
+        )
+
+
+def yarn_advice(scaling: Scaling, length: int) -> str:
+    if (yarn := scaling.yarn_for(length)) is None:
+        return f"Its scaling, {scaling}, cannot be turned into YaRN on a loaded model: load it with a larger factor."
+    return (
+        f'YaRN with {yarn} would cover it; rope_patch.apply(model, max_seq_length={length}, scaling="yarn") sets that.'
+    )
+
+
+def set_yarn(text_model: Any, length: int) -> None:
+    now = read_scaling(text_model.config)
+    if length <= now.covered_length:
+        if now.kind != "yarn":
+            _notices.say_once("yarn", f"the config covers {now.covered_length:,} tokens already, so YaRN was not set.")
+        return
+    if (yarn := now.yarn_for(length)) is None:
+        raise RopePatchError(f"The model covers {now.covered_length:,} tokens. {yarn_advice(now, length)}")
+    write_scaling(text_model.config, yarn)
+    if hasattr(text_model.rotary_emb, "config"):  # Unsloth's has none, and its tables follow the model's
+        rebuild(text_model.rotary_emb, text_model.config)
+
+
+def rebuild(rotary: Any, config: Any) -> None:
+    """Give a rotary embedding the state of a new one. The module itself stays, with its hooks and its device."""
+    with torch.inference_mode(False), torch.device("cpu"):
+        fresh = type(rotary)(config).to(rotary.inv_freq.device)
+    vars(rotary).update(
+        {name: value for name, value in vars(fresh).items() if not name.startswith("_")} | {"training": rotary.training}
+    )
+    rotary._buffers.update(fresh._buffers)

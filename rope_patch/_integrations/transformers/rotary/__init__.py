@@ -1,0 +1,1 @@
+"""Puts the kernels under each family's attention, without copying any of upstream's `forward`."""

@@ -1,0 +1,61 @@
+"""What the installers check about transformers' code before they rely on it."""
+
+import ast
+import inspect
+import textwrap
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from rope_patch._patching import Unsupported, origin, parameter_names, require
+from rope_patch._patching.ledger import is_ours, layers
+from rope_patch._patching.patch import home
+
+
+def is_stock(function: Callable[..., Any]) -> bool:
+    return origin(function).startswith("transformers.")
+
+
+def is_untouched(method: Any) -> bool:
+    """Whether a method, if there is one, is transformers' own beneath wrappers of ours and none of anybody else's."""
+    functions = layers(getattr(method, "__func__", method))
+    return method is None or all(
+        is_ours(each) or home(each).startswith(("transformers.", "torch.")) for each in functions
+    )
+
+
+class Forward:
+    """The source of a class's own forward."""
+
+    def __init__(self, module: ModuleType, class_name: str, *needed_parameters: str) -> None:
+        self.owner = require(module, class_name)
+        self.label = f"{class_name}.forward"
+        source = origin(self.owner.forward)
+        if source != module.__name__:
+            raise Unsupported(f"{self.label} was replaced by {source}")
+        body = inspect.unwrap(self.owner.forward)
+        self.parameters = parameter_names(body, *needed_parameters)
+        self.nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(body)))))
+        self.names = frozenset(map(_name, self.nodes))
+
+    def uses(self, name: str) -> None:
+        if name not in self.names:
+            raise Unsupported(f"{self.label} no longer uses {name}")
+
+    def passes_kwargs_to(self, callee: str) -> bool:
+        """Whether something whose name ends in ``callee`` is called, and always with ``**kwargs``."""
+        calls = [node for node in self.nodes if isinstance(node, ast.Call) and _name(node.func).endswith(callee)]
+        return bool(calls) and all(any(word.arg is None for word in call.keywords) for call in calls)
+
+    def must_pass_kwargs_to(self, callee: str) -> None:
+        if not self.passes_kwargs_to(callee):
+            raise Unsupported(f"{self.label} no longer passes its keyword arguments to {callee}")
+
+    def must_only_pass_on(self, name: str) -> None:
+        for node in self.nodes:
+            if isinstance(node, ast.Attribute | ast.Subscript) and getattr(node.value, "id", None) == name:
+                raise Unsupported(f"{self.label} now reads {name} itself")
+
+
+def _name(node: ast.AST) -> str:
+    return str(getattr(node, "id", None) or getattr(node, "attr", ""))

@@ -1,0 +1,165 @@
+"""The text model's forward: reads the batch, hands it down, and checks that every layer used it."""
+
+import functools
+import inspect
+import re
+import sys
+import weakref
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rope_patch import _backend, _notices
+from rope_patch._batch import record
+from rope_patch._batch.arguments import tokens_of
+from rope_patch._errors import RopePatchError
+from rope_patch._integrations import neighbours
+from rope_patch._integrations.transformers import releases, source
+from rope_patch._integrations.transformers.handoff import KEYWORD, Handoff
+from rope_patch._integrations.transformers.text import attention, masks, routes, unpacking
+from rope_patch._patching import Ledger, Unsupported, require
+from rope_patch._patching.engine import engine
+from rope_patch._patching.ledger import Function
+from rope_patch._registry import Family
+from rope_patch._tracing import is_traced
+
+
+def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
+    inputs = ("input_ids", "attention_mask", "position_ids", "inputs_embeds")
+    forward = source.Forward(module, family.class_name(family.text_model), *inputs)
+    forward.uses("create_causal_mask")
+    forward.must_only_pass_on("attention_mask")
+    forward.must_pass_kwargs_to("layer")
+    builders = {name for name in forward.names if re.fullmatch(r"(create|_update|_prepare)_\w*mask\w*", name)}
+    recurrent = {releases.RECURRENT_MASK_FUNCTION: module, releases.RECURRENT_MASK_METHOD: forward.owner}
+    if unknown := builders.difference(masks.CAUSAL_BUILDERS, recurrent):
+        raise Unsupported(f"{forward.label} builds a mask with {', '.join(sorted(unknown))}")
+    if not hasattr(sys.modules["transformers.masking_utils"], "TransformGetItemToIndex"):
+        raise Unsupported(f"transformers cannot build a mask for packed samples on torch {torch.__version__}")
+
+    for name in builders.intersection(masks.CAUSAL_BUILDERS):
+        if not {"and_mask_function", "kwargs"}.intersection(inspect.signature(require(module, name)).parameters):
+            raise Unsupported(f"{name} no longer takes and_mask_function")
+        ledger.wrap(module, name, functools.partial(masks.causal, sliding=masks.CAUSAL_BUILDERS[name]))
+    for name in builders.intersection(recurrent):
+        ledger.wrap(recurrent[name], name, masks.padding_only)
+    table = attention.install(module, ledger)
+    ledger.wrap(forward.owner, "forward", _Entry(module, table, forward.parameters, ledger).wrap)
+
+
+class _Entry:
+    def __init__(self, module: ModuleType, table: Any, parameters: tuple[str, ...], ledger: Ledger) -> None:
+        self.module, self.table, self.parameters, self.ledger = module, table, parameters, ledger
+        self.helpers = [site for site in ledger.sites if site.owner is module]
+        # Models in which some layer has been seen not to use its boundaries.
+        self.must_unpack: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def wrap(self, original: Function) -> Function:
+        def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
+            from_above = kwargs.pop(KEYWORD, None)
+            arguments = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
+            handoff = self._handoff(model, arguments, from_above)
+            output = (
+                original(model, *args, **kwargs) if handoff is None else self._run(original, model, arguments, handoff)
+            )
+            if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+                _guard_backward(model, output, handoff is not None)
+            return output
+
+        return forward
+
+    def _handoff(self, model: Any, arguments: dict[str, Any], from_above: Handoff | None) -> Handoff | None:
+        tokens, mask, position_ids = (
+            tokens_of(arguments),
+            arguments.get("attention_mask"),
+            arguments.get("position_ids"),
+        )
+        if tokens is None or tokens.ndim < 2 or torch.jit.is_tracing() or tokens.numel() == 0:
+            return None
+        if tokens.shape[1] == 1 and arguments.get("cu_seq_lens_q") is None:
+            return None
+        if not self._is_ours(model, arguments) or not record.shapes_fit(arguments):
+            return None
+        if not routes.worth_reading(model, arguments):
+            return None
+        still_true = from_above is not None and from_above.mask is mask and from_above.position_ids is position_ids
+        batch = (
+            from_above.batch if from_above and still_true else record.read(arguments, releases.past_length(arguments))
+        )
+        return routes.choose(self.module, self.table, model, arguments, Handoff(batch, arguments))
+
+    def _is_ours(self, model: Any, arguments: dict[str, Any]) -> bool:
+        """False where other code decides what the positions mean, or would be handed a record that it cannot read."""
+        implementation, cache = model.config._attn_implementation or "", releases.cache_of(arguments)
+        # Continuous batching packs requests itself, over a cache that has no single length.
+        if "paged" in implementation or (cache is not None and not hasattr(cache, "get_seq_length")):
+            return False
+        known = implementation in ("sdpa", "eager", "flex_attention") or "flash" in implementation
+        if neighbours.one_packs_for_itself(model, arguments):
+            return False
+        if torch.compiler.is_compiling():
+            return known and all(getattr(self.module, site.name) is site.ours for site in self.helpers)
+        if not known or ("flash" in implementation and not attention.is_stock_flash(self.table.get(implementation))):
+            self.ledger.note(f"left to other code under attn_implementation={implementation!r}")
+            return False
+        return all(site.in_effect() for site in self.helpers)
+
+    def _run(self, original: Function, model: Any, arguments: dict[str, Any], handoff: Handoff) -> Any:
+        batch, run = handoff.batch, functools.partial(original, model)
+        checked = batch.was_read and batch.packed and handoff.mask_is_plain
+        if checked and model in self.must_unpack:
+            return unpacking.run(run, arguments, batch)
+        mask = handoff if handoff.mask_is_plain else handoff.mask
+        output = run(**{**arguments, "attention_mask": mask, KEYWORD: handoff})
+        if batch.was_read and batch.packed and not _all_signed(model, handoff):
+            cause = f"a layer of {type(model).__name__} was hooked or replaced, and did not use the batch's boundaries"
+            if not checked or neighbours.several_ranks():
+                return _unproven(output, handoff, cause)
+            self.ledger.note(f"packed rows are unpacked where {cause}")
+            self.must_unpack.add(model)
+            del output
+            return unpacking.run(run, arguments, batch)
+        for kind, message in handoff.repairs.items():
+            _notices.repaired(kind, message)
+        return output
+
+
+def _all_signed(model: Any, handoff: Handoff) -> bool:
+    """Whether each layer has shown that it used the boundaries. Compiled ones cannot, and are trusted."""
+    count = handoff.receipts.count
+    layers = [layer for layer in model.layers[: model.config.num_hidden_layers] if type(layer) is not torch.nn.Identity]
+    if "linear_attention_packing" in engine.settings.skip:
+        layers = [layer for layer in layers if not hasattr(layer, "linear_attn")]
+    missing = len(layers) - count("attention") - min(count("convolution"), count("recurrence"))
+    return not count("dropped") and (missing <= 0 or missing <= sum(map(neighbours.is_compiled, layers)))
+
+
+def _unproven(output: Any, handoff: Handoff, cause: str) -> Any:
+    """For a call that cannot be run again, since other ranks would not follow or the mask is the caller's own."""
+    if not handoff.as_stock or "dropped" in handoff.receipts:
+        raise RopePatchError(
+            f"This batch packs several samples into a row, but {cause}, so they may see each other. Turn packing and "
+            'padding_free off, or take that hook or layer out. Pass skip=["packing"] to go on as stock would.'
+        )
+    _notices.say_once(
+        "unproven", f"{cause}, as far as can be seen. It was given stock's own mask; check that it obeys."
+    )
+    return output
+
+
+def _guard_backward(model: Any, output: Any, was_handed_down: bool) -> None:
+    """Checkpointed layers run again in the backward pass, and must find the patches that they had."""
+    hidden, removals = output[0], engine.removals
+    if not hidden.requires_grad or is_traced(hidden) or not (was_handed_down or _backend.use_triton(hidden)):
+        return
+
+    def check(_: Tensor) -> None:
+        if engine.removals != removals and neighbours.is_checkpointed(model):
+            raise RopePatchError(
+                "Patches were taken out between this batch's forward and backward passes, so gradient checkpointing "
+                "would recompute something else. Call backward() before revert() or apply(), or run the forward again."
+            )
+
+    hidden.register_hook(check)

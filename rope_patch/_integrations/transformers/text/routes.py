@@ -1,0 +1,127 @@
+"""Chooses how attention will honour a batch's boundaries: by a dense mask, the varlen kernel or flash attention."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from rope_patch import _notices
+from rope_patch._batch.arguments import Arguments, has_plain_mask, tokens_of
+from rope_patch._batch.segments import Segments
+from rope_patch._errors import RopePatchError
+from rope_patch._integrations import neighbours
+from rope_patch._integrations.transformers import releases, source
+from rope_patch._integrations.transformers.handoff import Handoff
+from rope_patch._integrations.transformers.text import attention, linear_attention
+from rope_patch._patching import Ledger, NotNeeded
+from rope_patch._patching.engine import engine
+from rope_patch._registry import Family
+from rope_patch._tracing import is_traced
+from rope_patch.ops import _varlen
+
+
+def install_varlen(family: Family, module: ModuleType, ledger: Ledger) -> None:
+    """Changes nothing: that the patch is active is what lets `choose` take the kernel."""
+    forward = source.Forward(module, family.class_name(family.attention))
+    forward.uses(attention.TABLE)
+    forward.must_only_pass_on("attention_mask")
+    if not _varlen.find_kernel():
+        raise NotNeeded(f"torch {torch.__version__} has no usable varlen attention, so sdpa is kept")
+
+
+def worth_reading(model: Any, arguments: Arguments) -> bool:
+    tokens, mask, cache = tokens_of(arguments), arguments.get("attention_mask"), releases.cache_of(arguments)
+    told = arguments.get("cu_seq_lens_q") is not None
+    may_be_packed = told or arguments.get("position_ids") is not None
+    if not has_plain_mask(arguments):
+        # Attention follows the user's mask. Linear attention cannot, and still needs the boundaries.
+        return may_be_packed and cache is None and linear_attention.is_in(model)
+    if "flash" in model.config._attn_implementation and cache is not None:
+        # With a cache, cu_seq_lens describe the cached keys as well: the caller is steering the kernel.
+        return may_be_packed and not is_traced(tokens) and not (told and cache.get_seq_length() > 0)
+    if may_be_packed or mask is None or is_traced(tokens):
+        return may_be_packed
+    return linear_attention.is_in(model) or (cache is None and _varlen.pays_for_padding(*tokens.shape[:2]))
+
+
+def choose(module: ModuleType, table: Any, model: Any, arguments: Arguments, handoff: Handoff) -> Handoff | None:
+    """Fill the handoff in. None where the batch needs nothing of ours."""
+    batch, implementation = handoff.batch, model.config._attn_implementation
+    handoff.routed = True
+    if batch.was_read and batch.unclear is not None:
+        _notices.say_once(
+            "unclear_positions",
+            "some position ids fall or repeat, but do not read as packed samples, so transformers' own reading of "
+            "them stands. If they are meant as packing, pass cu_seq_lens_q, which marks the boundaries for certain.",
+        )
+    hybrid = linear_attention.is_in(model) and linear_attention.prepare(module, arguments, handoff)
+    if not handoff.mask_is_plain:
+        return handoff if batch.packed else None
+    if "flash" in implementation:
+        if batch.packed and batch.past > 0:
+            raise RopePatchError(
+                f"The position ids restart within a row, and the cache already holds {int(batch.past)} tokens. Flash "
+                "attention cannot keep packed samples apart behind a cache or a tuned prefix. Use "
+                'attn_implementation="sdpa", or one sample to a row.'
+            )
+        handoff.flash = _flash_segments(handoff) if batch.packed else None
+        return handoff if batch.packed or batch.unclear is None else None
+    # Generation brings a cache, and keeps sdpa.
+    if implementation == "sdpa" and releases.cache_of(arguments) is None:
+        _try_varlen(module, table, model, arguments, handoff)
+    mrope_rows = batch.positions is None and handoff.position_ids is not None
+    may_be_cut = handoff.mask is None and (batch.jumps is not None or mrope_rows or bool(batch.media))
+    return handoff if batch.packed or hybrid or may_be_cut or handoff.varlen is not None else None
+
+
+def _flash_segments(handoff: Handoff) -> Segments:
+    batch = handoff.batch
+    if (segments := batch.segments()) is None:
+        assert batch.starts is not None
+        segments = Segments.of(batch.starts, batch.real, batch.length)
+    return segments.to(batch.device)
+
+
+def _try_varlen(module: ModuleType, table: Any, model: Any, arguments: Arguments, handoff: Handoff) -> None:
+    batch = handoff.batch
+    ledger = engine.active.get(("varlen_packing" if batch.packed else "varlen_padding", module.__name__))
+    if ledger is None or batch.unclear is not None or not (batch.was_read or batch.collated is not None):
+        return
+    _, holes, right_padded = (False,) * 3 if batch.packed else batch.padding()
+    if not batch.packed and (batch.real is None or holes or not _varlen.pays_for_padding(batch.rows, batch.length)):
+        return
+    if batch.real is not None and not batch.real.any():
+        return
+    layers = [layer.self_attn for layer in model.layers if hasattr(layer, "self_attn")]
+    if (obstacle := _obstacle(module, table, model, arguments, layers)) is not None:
+        if batch.was_read:
+            ledger.note(f"sdpa is kept {obstacle}")
+        return
+    samples, heads = batch.segments(), model.config.num_attention_heads
+    assert samples is not None
+    shape = heads, max(map(attention.head_dim, layers), default=1), batch.device
+    if not batch.was_read:
+        fits = _varlen.one_call_takes(batch.rows * batch.length, len(samples.cu_seqlens) - 1, *shape[:2])
+        handoff.varlen = _varlen.Work(samples) if fits else None
+        return
+    if right_padded and batch.real is not None:
+        handoff.row_ends = _varlen.Work.of(Segments.of_row_ends(batch.real), samples, *shape)
+    handoff.varlen = None if right_padded and handoff.row_ends is None else _varlen.Work.of(samples, samples, *shape)
+
+
+def _obstacle(module: ModuleType, table: Any, model: Any, arguments: Arguments, layers: list[Any]) -> str | None:
+    tokens = tokens_of(arguments)
+    if obstacle := _varlen.hardware_obstacle(
+        tokens.device, tokens.dtype if tokens.is_floating_point() else model.dtype
+    ):
+        return obstacle
+    if arguments.get("output_attentions") or model.config.output_attentions:
+        return "with output_attentions"
+    if not source.is_stock(table["sdpa"]):
+        return "where another library has replaced it"
+    if neighbours.may_read_the_mask([*model.layers, *layers], module):
+        return "where other code sees the attention mask"
+    causal = all(getattr(owner, "is_causal", True) for owner in (model.config, *layers))
+    if not causal or arguments.get("is_causal") is False:
+        return "for attention that is not causal"
+    return next(filter(None, map(attention.varlen_obstacle, layers)), None)

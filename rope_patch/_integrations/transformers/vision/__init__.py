@@ -1,0 +1,1 @@
+"""Vision models: positions from each batch's own tokens, checked inputs, and no state between requests."""

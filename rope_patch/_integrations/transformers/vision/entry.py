@@ -1,0 +1,139 @@
+"""The forward that joins tower and text model: reads the batch, and hands it down with positions of its own."""
+
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rope_patch import _notices
+from rope_patch._batch import record
+from rope_patch._batch.arguments import drop_empty, has_features, has_grids, has_mrope_ids, tokens_of
+from rope_patch._batch.media import MODALITIES, Modality
+from rope_patch._batch.positions import text_positions
+from rope_patch._batch.record import Batch
+from rope_patch._integrations.transformers import releases, source
+from rope_patch._integrations.transformers.handoff import KEYWORD, Handoff
+from rope_patch._integrations.transformers.releases import RopeIndexRules
+from rope_patch._integrations.transformers.vision import cache, deltas, generation, numbering, ranks, rope_index
+from rope_patch._integrations.transformers.vision.numbering import Numbered
+from rope_patch._patching import Ledger, parameter_names, require
+from rope_patch._patching.engine import engine
+from rope_patch._patching.ledger import Function
+from rope_patch._patching.views import twin
+from rope_patch._registry import Family
+from rope_patch._tracing import is_traced, under_other_tracer
+
+
+def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
+    assert family.multimodal_model and family.media
+    model_class = require(module, family.class_name(family.multimodal_model))
+    parameter_names(
+        require(model_class, "get_placeholder_mask"), "input_ids", "inputs_embeds", "image_features", "video_features"
+    )
+    rules = RopeIndexRules(model_class, family.media)
+    # Ours never calls what it replaces, so somebody's wrapper stays in its place.
+    if source.is_untouched(model_class.get_rope_index):
+        ledger.wrap(model_class, "get_rope_index", partial(rope_index.build, rules))
+    ledger.wrap(model_class, "forward", partial(_entry, rules, family.module))
+    generation.install(require(module, family.class_name(family.generation_model)), rules, ledger)
+    if (own_cache := getattr(module, family.class_name(releases.OWN_CACHE), None)) is not None:
+        cache.follow_edits(own_cache, ledger)
+
+
+def _entry(rules: RopeIndexRules, module: str, original: Function) -> Function:
+    names = parameter_names(original, "input_ids", "inputs_embeds", "position_ids", "pixel_values", "image_grid_thw")
+    # These read tensors on the host, as stock does wherever there are images.
+    number_media, prepare, finish = map(torch.compiler.disable, (numbering.number, _prepare_tower, _finish))
+
+    def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(names, args, strict=False), **kwargs)
+        tokens, given, explicit = tokens_of(arguments), arguments.get("position_ids"), has_mrope_ids(arguments)
+        if tokens is None or _under_other_tracer(tokens, arguments) or tokens.shape[1] == 0:
+            return original(model, *args, **kwargs)
+        emptied = drop_empty(arguments)
+        features, traced = has_features(arguments), is_traced(tokens)
+        # While decoding, grids are left over from the prompt.
+        media = (features or (not explicit and has_grids(arguments) and tokens.shape[1] > 1)) and not (
+            explicit and traced
+        )
+        decoding = explicit and not features and tokens.shape[1] == 1
+        media = media or (bool(emptied) and not decoding)
+        if (
+            decoding
+            or not numbering.is_left_to_us(model)
+            or not ((media and given is None) or record.shapes_fit(arguments))
+        ):
+            return original(model, **arguments)
+
+        numbered = (number_media if media else numbering.number)(model, rules, _with_empty(arguments, emptied), media)
+        if emptied:
+            _notices.repaired("no_images", "a batch had pixel tensors of no image or no video at all. It runs without.")
+        batch, runner = numbered.batch, model
+        if not explicit:
+            # Only a caller's own ids can say where packed samples start, so only they make a text row.
+            arguments["position_ids"] = numbered.positions[1:] if given is None else numbered.positions
+        if media or ranks.tower_is_shared(model):
+            runner = prepare(model, rules, arguments, batch)
+        if batch.was_read and not traced and ("packing", module) in engine.active:
+            arguments[KEYWORD] = Handoff(batch, arguments)
+        output = original(runner, **arguments)
+        if batch.was_read:
+            finish(model, output, numbered)
+        return output
+
+    return forward
+
+
+def _under_other_tracer(tokens: Tensor, arguments: dict[str, Any]) -> bool:
+    if (traced := under_other_tracer(tokens)) and has_features(arguments) and not has_mrope_ids(arguments):
+        _notices.say_once("tracer", "under this tracer, the positions of images are transformers' own and unchecked.")
+    return traced
+
+
+def _with_empty(arguments: dict[str, Any], emptied: list[Modality]) -> dict[str, Any]:
+    """Empty pixel tensors are fine for rows of text, but not for rows whose images went to another micro-batch."""
+    keys = [key for modality in emptied for key in (modality.pixels, modality.grids)]
+    return {**arguments, **{key: torch.empty(0, 3, device="cpu") for key in keys}}
+
+
+def _prepare_tower(model: Any, rules: RopeIndexRules, arguments: dict[str, Any], batch: Batch) -> Any:
+    """The model, or a twin of it that knows which placeholders take the tower's features."""
+    slots = {
+        placed.blocks.modality: batch.on_device(torch.from_numpy(placed.slots))
+        for placed in batch.media
+        if placed.as_text and has_features(arguments, placed.blocks.modality)
+    }
+    if slots:
+        _notices.repaired(
+            "stray_placeholders",
+            "a batch had image or video placeholders that belong to no image, as a policy may write. They are text.",
+        )
+    if ranks.tower_is_shared(model) and not (batch.length == 1 and releases.cache_of(arguments) is not None):
+        for modality, blank in ranks.missing_passes(model, rules.spec, arguments, batch.device).items():
+            arguments.update(blank)
+            # Its single feature broadcasts to the no places that it is given.
+            slots[modality] = torch.zeros(batch.rows, batch.length, dtype=torch.bool, device=batch.device)
+    return twin(model, get_placeholder_mask=partial(_placeholder_masks, model, slots)) if slots else model
+
+
+def _placeholder_masks(
+    model: Any, slots: dict[Modality, Tensor], input_ids: Any, inputs_embeds: Tensor, *_: Any, **__: Any
+) -> tuple[Tensor, ...]:
+    # Asked without the features, upstream counts nothing. They were counted before the tower ran.
+    return tuple(
+        slots[modality].to(mask.device)[..., None].expand_as(mask) if modality in slots else mask
+        for modality, mask in zip(MODALITIES, model.get_placeholder_mask(input_ids, inputs_embeds), strict=True)
+    )
+
+
+def _finish(model: Any, output: Any, numbered: Numbered) -> None:
+    if (filled := releases.cache_of(output)) is None:
+        return
+    batch = numbered.batch
+    positions = numbered.positions.to(batch.device).expand(-1, batch.rows, -1)
+    if len(positions) != 4:
+        positions = torch.cat([text_positions(batch, numbered.ahead, 0, True, None)[:1], positions.expand(3, -1, -1)])
+    cache.remember(filled, batch, positions, numbered.ahead)
+    deltas.note_on(filled, model, numbered.published, batch)

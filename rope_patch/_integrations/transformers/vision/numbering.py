@@ -1,0 +1,127 @@
+"""Reads one call to a vision model, and gives its tokens their positions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rope_patch import _notices
+from rope_patch._batch import record
+from rope_patch._batch.arguments import TYPES, Arguments, has_grids, has_mrope_ids
+from rope_patch._batch.media import IMAGE
+from rope_patch._batch.placement import types_agree
+from rope_patch._batch.positions import media_positions, text_positions
+from rope_patch._batch.record import Batch
+from rope_patch._integrations.transformers import releases, source
+from rope_patch._integrations.transformers.releases import RopeIndexRules
+from rope_patch._integrations.transformers.vision import cache, deltas
+from rope_patch._patching.ledger import is_ours
+
+_OWN_METHODS = ("get_rope_index", "compute_3d_position_ids", "get_vision_position_ids")
+
+
+@dataclass
+class Numbered:
+    batch: Batch
+    # [4, rows, length], or the caller's own three or four rows.
+    positions: Tensor
+    # Where the cache's history ends.
+    ahead: Tensor | None
+    # Whether the model's `rope_deltas` is now this call's.
+    published: bool
+
+
+def is_left_to_us(model: Any) -> bool:
+    """False where a subclass or a wrapper has its own idea of positions, which is then left to apply."""
+    if torch.compiler.is_compiling():
+        own = [] if is_ours(type(model).get_rope_index) else ["get_rope_index"]
+    else:
+        own = [name for name in _OWN_METHODS if not source.is_untouched(getattr(type(model), name, None))]
+    if own := own + [name for name in _OWN_METHODS if name in vars(model)]:
+        _notices.say_once("own_rope_index", f"{type(model).__name__} has its own {own[0]}, which is left in charge.")
+    return not own
+
+
+def read(model: Any, rules: RopeIndexRules, arguments: Arguments, media: bool = True) -> Batch:
+    past = releases.past_length(arguments)
+    if not media:
+        return record.read(arguments, past)
+    scheme, ids = rules.spec.scheme(model.config), None
+    if arguments.get("input_ids") is None:
+        # Upstream knows the vision tokens by their embeddings. All others get the id -1.
+        embeddings, special = arguments["inputs_embeds"], [token for token in scheme[:4] if token is not None]
+        with torch.no_grad():
+            vectors = model.get_input_embeddings()(torch.tensor(special).to(embeddings.device, non_blocking=True))
+        ids = torch.full(embeddings.shape[:2], -1, device=embeddings.device)
+        for token, vector in zip(special, vectors.to(embeddings.device), strict=True):
+            ids.masked_fill_((embeddings == vector).all(-1), token)
+    return record.read(arguments, past, scheme, ids)
+
+
+def number(
+    model: Any, rules: RopeIndexRules, arguments: Arguments, media: bool, for_generate: bool = False
+) -> Numbered:
+    batch, given = read(model, rules, arguments, media), arguments.get("position_ids")
+    own_cache = releases.cache_of(arguments)
+    ahead = recalled = cache.recall(own_cache, batch, for_generate)
+    if has_mrope_ids(arguments):
+        return Numbered(batch, arguments["position_ids"], ahead, True)
+    if ahead is None and own_cache is not None and given is None:
+        ahead = deltas.for_foreign_cache(model, rules, batch)
+    added, skip_padding = None, for_generate or rules.text_skips_padding or (has_grids(arguments) and not batch.past)
+    if batch.media:
+        _count_repairs(model, rules, arguments, batch)
+        positions, added = media_positions(batch, ahead, rules.pad, given)
+    else:
+        positions = text_positions(batch, ahead, rules.pad, skip_padding, given)
+        if recalled is not None and given is None and not torch.compiler.is_compiling():
+            # Given a mask, the later releases' forward numbers every column of it, the cached ones too.
+            deltas.count_if_stale(
+                model, own_cache, batch, not skip_padding and arguments.get("attention_mask") is not None
+            )
+    published = batch.was_read and (bool(batch.media) or (skip_padding and given is None))
+    if published:
+        deltas.publish(model, rules, batch, positions, added)
+    return Numbered(batch, positions, ahead, published)
+
+
+def _count_repairs(model: Any, rules: RopeIndexRules, arguments: Arguments, batch: Batch) -> None:
+    if batch.positions is None and arguments.get("input_ids") is not None:
+        count_rope_index_faults(model, rules, batch)
+        return
+    cause = "inputs_embeds" if batch.positions is None else "2-D position_ids"
+    _notices.repaired("flat_positions", f"with {cause}, images would be numbered like text. They get M-RoPE.")
+    if batch.unclear is not None:
+        _notices.say_once(
+            "unclear_images",
+            "some position ids fall inside a row with images. Each image is taken to shift all the tokens after it, "
+            "which is right for a shared prefix and wrong for images in separate branches: give those 4-row ids.",
+        )
+
+
+def count_rope_index_faults(model: Any, rules: RopeIndexRules, batch: Batch) -> None:
+    """Count the ways in which stock's `get_rope_index` would have failed on this batch."""
+    assert batch.tokens is not None
+    scheme = rules.spec.scheme(model.config)
+    if rules.reads_types and not all(types_agree(batch.tokens, placed) for placed in batch.media):
+        _notices.repaired(
+            "token_types",
+            f"{TYPES} was missing or did not line up with input_ids, so the positions come from the ids and grids.",
+        )
+    for blocks in (placed.blocks for placed in batch.media):
+        if not len(blocks.sizes) or (blocks.modality is IMAGE and scheme.tokens_per_second == 1):
+            continue
+        # One item stands for all. Any image will do; of the videos, the longest shows a fault best.
+        grid, seconds = (1, 2, 2), 1.0
+        if blocks.modality is not IMAGE:
+            item = blocks.grids[:, 0].argmax()
+            frames, height, width = blocks.grids[item].tolist()
+            frames = min(frames, 2) if scheme.video_time == "timestamps" else frames
+            grid = (frames, 2, 2 * max(height, width) // scheme.merge)
+            seconds = 1.0 if blocks.intervals is None else float(blocks.intervals[item]) / scheme.tokens_per_second
+        if rules.misplaces(blocks.modality, grid, seconds, scheme.tokens_per_second):
+            _notices.repaired(
+                f"{blocks.modality.name}_time",
+                f"this transformers release gives {blocks.modality.name}s wrong time positions. They are mended.",
+            )

@@ -1,0 +1,82 @@
+"""Qwen's processors: rows without an image are accepted, and truncation inside an image is explained."""
+
+from collections.abc import Collection, Iterator
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from rope_patch import _notices
+from rope_patch._batch.media import IMAGE, MODALITIES
+from rope_patch._errors import RopePatchError
+from rope_patch._patching import Ledger, Patch, parameter_names, require
+from rope_patch._patching.ledger import Function
+from rope_patch._registry import Family
+
+
+def patches(families: Collection[Family]) -> Iterator[Patch]:
+    users = {family.name: family.media.processor for family in families if family.media}
+    for class_name, home in dict.fromkeys(users.values()):
+        served = frozenset(name for name, processor in users.items() if processor == (class_name, home))
+        module = f"transformers.models.{home}.processing_{home}"
+        yield Patch("vision_processor", module, partial(_install, class_name), label=class_name, serves=served)
+
+
+def is_patched(processor: Any) -> bool:
+    return any(hasattr(vars(base).get("__call__"), "_rope_patch_site") for base in type(processor).__mro__)
+
+
+def _install(class_name: str, module: ModuleType, ledger: Ledger) -> None:
+    processor_class = require(module, class_name)
+    ledger.wrap(processor_class, "__call__", _accept_rows_without_images)
+    # Without this check of upstream's, a cut image reaches the model, which explains it there.
+    if hasattr(processor_class, "_check_special_mm_tokens"):
+        ledger.wrap(processor_class, "_check_special_mm_tokens", _explain_truncation)
+
+
+def _accept_rows_without_images(original: Function) -> Function:
+    names = parameter_names(original, "images", "text")
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = dict(zip(names, args, strict=False), **kwargs)
+        rows = inputs.get("images")
+        if not isinstance(rows, list | tuple) or not any(map(_holds_nothing, rows)):
+            return original(self, *args, **kwargs)
+        images = [row for row in rows if not _holds_nothing(row)]
+        if not images or any(row is None for row in rows):
+            _notices.repaired("text_only_rows", "the processor was given rows with no image. They are plain text.")
+        output = original(self, **{**inputs, "images": images or None})
+        if not images and isinstance(output.get("input_ids"), torch.Tensor):
+            # Whoever passes images expects these keys, and slices them by row.
+            own = self.image_processor
+            output[IMAGE.pixels] = torch.empty(0, 3 * own.temporal_patch_size * own.patch_size**2)
+            output[IMAGE.grids] = torch.empty(0, 3, dtype=torch.long)
+        return output
+
+    return call
+
+
+def _holds_nothing(row: Any) -> bool:
+    return row is None or (isinstance(row, list | tuple) and all(image is None for image in row))
+
+
+def _explain_truncation(original: Function) -> Function:
+    parameter_names(original, "text", "text_inputs")
+
+    def check(self: Any, text: list[str], text_inputs: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            original(self, text, text_inputs, *args, **kwargs)
+        except ValueError as error:
+            for row, (sample, ids) in enumerate(zip(text, text_inputs["input_ids"], strict=False)):
+                for name in (modality.name for modality in MODALITIES):
+                    kept = int((torch.as_tensor(ids) == getattr(self, f"{name}_token_id")).sum())
+                    if kept < (needed := sample.count(getattr(self, f"{name}_token"))):
+                        raise RopePatchError(
+                            f"Truncation to {len(ids)} tokens cuts into the {name}s of row {row}: {kept} of their "
+                            f"{needed} placeholders are left. Raise max_length (SFTConfig, the processor) or "
+                            f"max_prompt_length (GRPOConfig) or set it to None, or use smaller {name}s."
+                        ) from error
+            raise
+
+    return check

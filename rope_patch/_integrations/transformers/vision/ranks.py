@@ -1,0 +1,68 @@
+"""Keeps a rank with no image in step with the others, by sending a blank one through its tower."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from rope_patch import _notices
+from rope_patch._batch.arguments import ENCODED
+from rope_patch._batch.media import MODALITIES, Modality
+from rope_patch._registry import MediaSpec
+
+
+def tower_is_shared(model: Any) -> bool:
+    """Whether other ranks wait for this one's tower. Costs next to nothing where they do not."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return False
+    ddp = DistributedDataParallel._active_ddp_module
+    if not (_is_managed(model.visual) or (ddp is not None and not ddp.find_unused_parameters)):
+        return False
+    trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in model.visual.parameters())
+    return trained or _is_sharded(model)
+
+
+def missing_passes(
+    model: Any, spec: MediaSpec, arguments: dict[str, Any], device: torch.device
+) -> dict[Modality, dict[str, Any]]:
+    """Blank inputs for each pass of the tower that this rank must add. With sharded weights, every rank must call."""
+    absent = [modality for modality in MODALITIES if arguments.get(modality.pixels) is None]
+    own = len(MODALITIES) - len(absent)
+    missing = absent[: max((_most_passes(model, own, device) if _is_sharded(model) else 1) - own, 0)]
+    # A caller who brings the tower's output runs the tower itself.
+    if not missing or arguments.get(ENCODED):
+        return {}
+    _notices.repaired(
+        "idle_tower",
+        "this rank has no image or video where others may, so a blank one keeps its vision tower in step. "
+        "It adds nothing to outputs or gradients.",
+    )
+    return {modality: spec.blank(model.config, modality, device) for modality in missing}
+
+
+def _is_managed(tower: Any) -> bool:
+    # Both FSDP versions mark their modules, and ZeRO-3 its parameters.
+    marked = getattr(tower, "_is_fsdp_managed_module", False) or hasattr(next(tower.parameters()), "ds_id")
+    return marked and dist.get_world_size() > 1
+
+
+def _is_sharded(model: Any) -> bool:
+    """Whether stock's own forward would talk to the other ranks. With its weights gathered, one rank may run alone."""
+    return _is_managed(model.visual) and not all(map(_is_gathered, model.parameters()))
+
+
+def _is_gathered(weight: Any) -> bool:
+    if hasattr(weight, "ds_status"):
+        return weight.ds_status.name == "AVAILABLE"
+    by_fsdp1 = hasattr(weight, "_fsdp_flattened") or hasattr(weight, "_is_flat_param")
+    return not by_fsdp1 and not hasattr(weight, "device_mesh")
+
+
+def _most_passes(model: Any, own: int, device: torch.device) -> int:
+    """Asking spares a text-only run the tower, and leaves its gradients None as on stock."""
+    mesh = next((weight.device_mesh for weight in model.parameters() if hasattr(weight, "device_mesh")), None)
+    passes = torch.tensor(own, device=device)
+    for group in [None] if mesh is None else mesh.get_all_groups():
+        dist.all_reduce(passes, dist.ReduceOp.MAX, group)
+    return int(passes)

@@ -1,0 +1,48 @@
+"""`get_rope_index` with the installed release's signature and conventions, and the same positions on all of them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rope_patch._batch import record
+from rope_patch._batch.arguments import TYPES, has_grids
+from rope_patch._batch.positions import media_positions
+from rope_patch._integrations.transformers import source
+from rope_patch._integrations.transformers.releases import RopeIndexRules
+from rope_patch._integrations.transformers.vision import numbering
+from rope_patch._patching.ledger import Function
+from rope_patch._tracing import under_other_tracer
+
+
+def build(rules: RopeIndexRules, original: Function) -> Function:
+    @torch.compiler.disable
+    def from_grids(model: Any, arguments: dict[str, Any], tokens: Tensor) -> tuple[Tensor, Tensor]:
+        ids = arguments.get("input_ids")
+        # With types alone, those mark the images, as they do beside embeddings.
+        alone = {"inputs_embeds": tokens} if ids is None else {}
+        wanted = {**arguments, **alone, "position_ids": None, "cu_seq_lens_q": None}
+        batch = record.read(wanted, 0, rules.spec.scheme(model.config), torch.zeros_like(tokens) if alone else None)
+        numbering.count_rope_index_faults(model, rules, batch)
+        positions, deltas = media_positions(batch, None, rules.pad, None)
+        if rules.deltas_count_padding and batch.real is not None:
+            deltas = deltas - np.count_nonzero(~batch.real.numpy(), axis=1, keepdims=True)
+        return positions[1:] if ids is None else positions[1:].to(ids.dtype), batch.on_device(torch.from_numpy(deltas))
+
+    def get_rope_index(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        arguments = dict(zip(rules.parameters, args, strict=False), **kwargs)
+        ids, mask = arguments.get("input_ids"), arguments.get("attention_mask")
+        tokens = arguments.get(TYPES) if ids is None else ids
+        # Releases from before the token types have a branch of their own for text, with no loop and no fault.
+        if tokens is None or under_other_tracer(tokens) or not (rules.reads_types or has_grids(arguments)):
+            return original(model, *args, **kwargs)
+        if not source.is_untouched(getattr(model, "get_vision_position_ids", None)):
+            return original(model, *args, **kwargs)
+        if has_grids(arguments):
+            return from_grids(model, arguments, tokens)
+        real = torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask != 0
+        text = torch.where(real, real.cumsum(1) - 1, rules.pad)
+        return text.repeat(3, 1, 1), text.new_zeros(len(text), 1)
+
+    return get_rope_index

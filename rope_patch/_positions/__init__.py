@@ -1,1 +1,0 @@
-"""Pure functions: token ids, grids and masks in; positions and boundaries out."""

@@ -1,0 +1,138 @@
+"""PyTorch's variable-length attention: whether it can be used, and the call."""
+
+import importlib
+import importlib.util
+import inspect
+from itertools import pairwise
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rope_patch._batch.segments import Segments
+from rope_patch.ops._gather import pad, unpad
+
+_MODULE = "torch.nn.attention.varlen"
+# The kernel gives each segment one index along a 16-bit axis of its launch grid.
+_MOST_SEGMENTS = 65535
+# Its backward pass has a buffer with this many spare rows for each segment, and indexes it in 32 bits.
+_SPARE_ROWS, _MOST_ELEMENTS = 128, 2**31 - 1
+BOTH_WAYS = (-1, -1)
+
+# A segment at which a call begins or ends, and its first query and key.
+Cut = tuple[int, int, int]
+
+
+class Work:
+    """Which queries attend to which keys, on the device."""
+
+    def __init__(self, queries: Segments, keys: Segments | None = None, cuts: list[Cut] | None = None) -> None:
+        self.queries = queries
+        self.keys = queries if keys is None else keys
+        # None where one call takes it all.
+        self.cuts = cuts
+
+    @classmethod
+    def of(cls, queries: Segments, keys: Segments, heads: int, head_dim: int, device: torch.device) -> "Work | None":
+        """From segments on the host, in as many calls as the kernel needs. None if one segment is too much for it."""
+        cuts = None
+        if not one_call_takes(int(queries.cu_seqlens[-1]), len(queries.cu_seqlens) - 1, heads, head_dim):
+            if not one_call_takes(queries.max_seqlen, 1, heads, head_dim):
+                return None
+            edges = list(
+                zip(range(len(keys.cu_seqlens)), queries.cu_seqlens.tolist(), keys.cu_seqlens.tolist(), strict=True)
+            )
+            cuts = [edges[0]]
+            for start, end in pairwise(edges):
+                if not one_call_takes(end[1] - cuts[-1][1], end[0] - cuts[-1][0], heads, head_dim):
+                    cuts.append(start)
+            cuts.append(edges[-1])
+        return cls(queries.to(device), None if keys is queries else keys.to(device), cuts)
+
+
+_kernel = SimpleNamespace(module=None, asks_for_grouping=False)
+
+
+def find_kernel() -> bool:
+    """Whether this torch has a kernel that `attend` can use."""
+    _kernel.module = importlib.import_module(_MODULE) if importlib.util.find_spec(_MODULE) else None
+    parameters = inspect.signature(_kernel.module.varlen_attn).parameters if _kernel.module else ()
+    # Releases without this argument always accept grouped heads.
+    _kernel.asks_for_grouping = "enable_gqa" in parameters
+    return "window_size" in parameters and "scale" in parameters
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, work: Work, window: tuple[int, int],
+    row_ends: Work | None = None,
+) -> Tensor:  # fmt: skip
+    """Takes ``[batch, heads, seq, dim]`` and returns ``[batch, seq, heads, dim]``, like transformers' functions.
+
+    Args:
+        window: How many tokens back and ahead each one sees; -1 is all of them.
+        row_ends: Right padding, which under sdpa attends to its row, and which a loss may count.
+    """
+    batch, heads, length, head = query.shape
+    dtype, width = compute_dtype(query.device, query.dtype), value.shape[-1]
+    query, key, value = (states.to(dtype).transpose(1, 2).flatten(0, 1) for states in (query, key, value))
+    key, value = unpad(key, work.keys.indices), unpad(value, work.keys.indices)
+    if width < head:
+        # Latent attention has narrower values than keys. Zero channels in give zero channels out.
+        value = torch.nn.functional.pad(value, (0, head - width))
+    options = {"scale": scale, **({"enable_gqa": heads != key.shape[1]} if _kernel.asks_for_grouping else {})}
+
+    def run(part: Work, window: tuple[int, int], beneath: Tensor | None) -> Tensor:
+        output = _call(unpad(query, part.queries.indices), key, value, part, window_size=window, **options)
+        return pad(output[..., :width] if width < head else output, part.queries.indices, batch * length, beneath)
+
+    return run(work, window, None if row_ends is None else run(row_ends, BOTH_WAYS, None)).unflatten(0, (batch, length))
+
+
+def _call(query: Tensor, key: Tensor, value: Tensor, work: Work, **options: Any) -> Tensor:
+    cu_q, cu_k = (each.cu_seqlens.to(query.device) for each in (work.queries, work.keys))
+    # Told that every segment is one token, the kernel switches to a layout meant for decoding.
+    longest = [max(each.max_seqlen, 2) for each in (work.queries, work.keys)]
+    if work.cuts is None:
+        return _kernel.module.varlen_attn(query, key, value, cu_q, cu_k, *longest, **options)
+    outputs = []
+    for (first, q_start, k_start), (last, q_end, k_end) in pairwise(work.cuts):
+        states = query[q_start:q_end], key[k_start:k_end], value[k_start:k_end]
+        cu_seqlens = cu_q[first : last + 1] - q_start, cu_k[first : last + 1] - k_start
+        outputs.append(_kernel.module.varlen_attn(*states, *cu_seqlens, *longest, **options))
+    return torch.cat(outputs)
+
+
+def one_call_takes(tokens: int, segments: int, heads: int, head_dim: int) -> bool:
+    rounded_dim = -(-head_dim // 32) * 32
+    return segments <= _MOST_SEGMENTS and (tokens + _SPARE_ROWS * segments) * heads * rounded_dim <= _MOST_ELEMENTS
+
+
+def compute_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which sdpa would run."""
+    autocast = device.type != "meta" and torch.is_autocast_enabled(device.type) and dtype != torch.float64
+    return torch.get_autocast_dtype(device.type) if autocast else dtype
+
+
+def hardware_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cuda" or torch.version.hip is not None:
+        return "off NVIDIA GPUs"
+    if torch.cuda.get_device_capability(device)[0] < 8:
+        return "on cards before Ampere"
+    if not torch.compiler.is_compiling() and not (
+        torch.backends.cuda.is_flash_attention_available() and torch.backends.cuda.flash_sdp_enabled()
+    ):
+        return "while PyTorch's flash back end is off"
+    dtype = compute_dtype(device, dtype)
+    return None if dtype in (torch.float16, torch.bfloat16) else f"in {dtype}"
+
+
+def head_obstacle(head_dim: int, value_dim: int) -> str | None:
+    # Consumer cards have no backward kernel between 192 and 224.
+    fits = head_dim % 8 == 0 and head_dim <= 256 and not 192 < head_dim <= 224 and value_dim <= head_dim
+    return None if fits else f"for heads of {head_dim} channels"
+
+
+def pays_for_padding(rows: int, length: int) -> bool:
+    """In a smaller batch, gathering the real tokens and putting them back takes longer than the dense mask does."""
+    return length >= 2048 and rows * length >= 16384
