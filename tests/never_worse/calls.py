@@ -148,7 +148,7 @@ def _forward(draw, model, samples):
     rows = [[position for count in counts for position in count]] if form == "packed" else counts
     lay, real = _laid_out(draw, rows, ("left", "right", "both"))
     inputs = _inputs(draw, model, samples, lay, form == "packed")
-    positions = lay(rows, draw.pick("pad position", 0, 1))
+    positions = lay(rows, draw.pick("pad position", 0, int(form != "zeros")))
     if form.endswith("rows"):
         mrope = [lay([each.positions[axis].tolist() for each in samples]) for axis in range(3)]
         positions = torch.stack([positions, *mrope][-int(form[0]) :])
@@ -158,9 +158,7 @@ def _forward(draw, model, samples):
         )
     lengths = [len(each.ids) for each in samples]
     inputs["attention_mask"] = _mask(draw, real, lengths if form == "packed" else None)
-    if draw.pick("cu_seq_lens", False, False, False, True) and (
-        bool(real.all()) or inputs["attention_mask"] is not None
-    ):
+    if draw.pick("cu_seq_lens", False, False, False, True):
         ends = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=DEVICE)
         inputs.update(cu_seq_lens_q=ends, cu_seq_lens_k=ends, max_length_q=max(lengths), max_length_k=max(lengths))
     inputs["use_cache"] = draw.pick("use_cache", False, True)
@@ -173,9 +171,8 @@ def _forward(draw, model, samples):
 
 
 def _mask(draw, real, packed_lengths):
-    form = draw.pick(
-        "mask", None, "long", "long", "bool", "int32", "uint8", "float32", "bfloat16", "4-D", "4-D float", "4-D inf"
-    )
+    forms = ["long", "long", "bool", "int32", "uint8", "float32", "bfloat16", "4-D", "4-D float", "4-D inf"]
+    form = draw.pick("mask", *forms, *[None] * 6 * bool(real.all()))
     if form is None or not form.startswith("4-D"):
         return form and real.to(getattr(torch, form))
     sample = real.clone()

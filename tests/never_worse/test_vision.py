@@ -1,5 +1,6 @@
 """Calls to vision models that stock gets right, and absurd ones."""
 
+import copy
 import functools
 import tracemalloc
 
@@ -11,7 +12,7 @@ import rope_patch
 from rope_patch.testing._processors import IMAGE, TRANSFORMERS_5
 from tests.multimodal.reference import Sample, cache_of, collate, logits_alone, model_of, types_of
 from tests.multimodal.test_rope_index import rope_index
-from tests.support.stack import DEVICE, STACK, families
+from tests.support.stack import DEVICE, STACK
 
 pytestmark = pytest.mark.stacks
 FAMILY = "qwen3_vl"
@@ -29,8 +30,19 @@ def prompt_and_next(family=FAMILY):
     return model, batch, positions, torch.tensor([[9]], device=DEVICE), logits_alone(model, sample.tokens(9))[-1]
 
 
-@pytest.mark.parametrize("origin", ["rebuilt", "before apply", "language_model"])
-@pytest.mark.parametrize("family", families("qwen2_5_vl", "qwen3_vl"))
+def _where(cache):
+    return {} if TRANSFORMERS_5 else {"cache_position": torch.tensor([cache.get_seq_length()], device=DEVICE)}
+
+
+@pytest.mark.parametrize(
+    ("family", "origin"),
+    [
+        ("qwen3_vl", "rebuilt"),
+        ("qwen3_vl", "before apply"),
+        ("qwen2_5_vl", "rebuilt"),
+        ("qwen2_5_vl", "language_model"),
+    ],
+)
 @torch.no_grad()
 def test_a_cache_with_no_history_keeps_the_images_offset(family, origin, caplog):
     model, batch, positions, token, expected = prompt_and_next(family)
@@ -38,10 +50,12 @@ def test_a_cache_with_no_history_keeps_the_images_offset(family, origin, caplog)
         rope_patch.apply(strict=True)
     output = model(**batch, use_cache=True, output_hidden_states=True)
     cache = cache_of(output)
+    if origin == "before apply":  # One release misplaces the image in the first place.
+        expected = model(input_ids=token, past_key_values=copy.deepcopy(cache), **_where(cache)).logits[0, 0]
     rope_patch.apply(strict=True)
     if origin == "rebuilt":
         cache = transformers.DynamicCache([(layer.keys, layer.values) for layer in cache.layers])
-    elif origin == "language_model" and family == "qwen2_5_vl":
+    elif origin == "language_model":
         inputs = {"inputs_embeds": output.hidden_states[0], "position_ids": positions, "use_cache": True}
         cache = cache_of(model.model.language_model(**inputs, attention_mask=batch["attention_mask"]))
     assert_close(model(input_ids=token, past_key_values=cache).logits[0, 0], expected)

@@ -33,8 +33,8 @@ def test_forward_and_backward(checkpoint, length, start):
     print(f"{length} tokens from {start}: errors of logits {logit_error} and gradients {gradient_error}")
     print(f"gradients against fp32: {our_rounding}, and stock's own {their_rounding}")
     assert logit_error < TOLERANCE
-    # Where stock's own bf16 gradient is over 2% from the exact one, ours may be about as far from it.
-    assert gradient_error < TOLERANCE or (their_rounding > TOLERANCE and our_rounding < 1.1 * their_rounding)
+    # Stock in bf16 is no yardstick where it is itself over 2% from fp32. There, ours must be the closer of the two.
+    assert gradient_error < TOLERANCE or our_rounding <= their_rounding > TOLERANCE
 
 
 @pytest.mark.parametrize("graphs", ["0", "1"], ids=["eager", "cuda-graphs-where-unsloth-has-them"])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import rope_patch
+from tests.support import process
 from tests.unsloth.models import TOLERANCE, YARN, edit_config, error, load, logits, positions, save, stock, tokens
 
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -24,9 +25,11 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 4.0}
     ],
     ids=lambda value: value if isinstance(value, str) else value.get("rope_type", "default"),
 )
-def test_static_scaling(tmp_path, family, rope):
+def test_static_scaling(tmp_path, family, rope, request):
     if f"unsloth_compiled_module_{family}" in sys.modules:
-        pytest.skip("Unsloth cannot load this family after generating its code for a vision model; run this test alone")
+        # Unsloth cannot load this family in a process where it has generated its code for a vision model.
+        assert "1 passed" in process.python("-m", "pytest", "-q", "-p", "no:cacheprovider", request.node.nodeid).stdout
+        return
     if family == "mistral" and not hasattr(stock(save(tmp_path, family), family).config, "rope_scaling"):
         pytest.skip("this transformers has no scaling for Mistral")
     rope_patch.apply(strict=True)

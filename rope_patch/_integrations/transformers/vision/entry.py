@@ -71,7 +71,8 @@ def _entry(rules: RopeIndexRules, module: str, original: Function) -> Function:
         if emptied:
             _notices.repaired("no_images", "a batch had pixel tensors of no image or no video at all. It runs without.")
         batch, runner = numbered.batch, model
-        if not explicit:
+        # Plain text keeps the caller's own 2-D ids, which each family reads in its own way.
+        if not explicit and (given is None or batch.media or numbered.ahead is not None):
             # Only a caller's own ids can say where packed samples start, so only they make a text row.
             arguments["position_ids"] = numbered.positions[1:] if given is None else numbered.positions
         if media or ranks.tower_is_shared(model):
