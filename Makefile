@@ -4,7 +4,7 @@ READY := .venv/ready
 # The longest first, since they run two at a time.
 STACKS := unsloth-2026.4 unsloth-2026.10 tf-5.17 tf-5.5 tf-4.57 torch-2.11 unsloth-2025.8 tf-5.3 peers deepspeed
 
-.PHONY: demo test lint test-stacks benchmark
+.PHONY: demo test lint census test-stacks benchmark
 .PRECIOUS: .stacks/%/ready
 
 demo: $(READY)
@@ -13,6 +13,10 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# Every architecture, of which `make test` tries a sample.
+census: $(READY)
+	$(BIN)/pytest -q -n 2 tests/census/test_census.py -m census
 
 lint: $(READY)
 	$(BIN)/ruff check .

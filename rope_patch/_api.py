@@ -1,6 +1,7 @@
 """The public functions: check the arguments, then hand over to the engine."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -8,10 +9,11 @@ import torch
 from rope_patch import _backend, _notices
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations import all_patches, unsloth
-from rope_patch._integrations.transformers import config
+from rope_patch._integrations.transformers import architectures, config, coverage
+from rope_patch._patching import Patch
 from rope_patch._patching.engine import Settings, engine
 from rope_patch._patching.report import Report
-from rope_patch._registry import FAMILIES, family_named, known_names
+from rope_patch._registry import FAMILIES, FOUND, PROVED, all_families, known_names, register
 from rope_patch._scaling import check_length
 
 
@@ -46,29 +48,35 @@ def apply(
         if model is None or (max_seq_length or engine.settings.max_seq_length) is None:
             raise RopePatchError('scaling= needs a model and a length: apply(model, max_seq_length=N, scaling="yarn").')
     _backend.requested()
-    patches = all_patches(FAMILIES.values())
     earlier = engine.settings
     settings = Settings(
-        families=earlier.families if families is None else known_names("family", families, FAMILIES),
-        skip=earlier.skip if skip is None else known_names("patch", skip, {patch.name for patch in patches}),
+        families=earlier.families if families is None else known_names("family", families, PROVED.union(FAMILIES)),
+        skip=earlier.skip if skip is None else known_names("patch", skip, {patch.name for patch in _patches()}),
         strict=earlier.strict if strict is None else strict,
         max_seq_length=earlier.max_seq_length if max_seq_length is None else int(max_seq_length),
     )
     try:
-        engine.apply(patches, settings)
+        engine.apply(_patches, settings)
     except RopePatchError:
         revert()
         raise
     if model is not None:
+        architectures.meet_all(model)
         unsloth.correct_scaling(model, yarn=scaling is not None)
         config.prepare(model, yarn=scaling is not None)
         unsloth.prepare(model)
+        return replace(status(), model=coverage.of(model))
     return status()
+
+
+def _patches() -> list[Patch]:
+    return all_patches(all_families())
 
 
 def revert() -> None:
     """Undo every patch, also for models that are already built."""
     engine.revert()
+    FOUND.clear()
     _notices.reset()
 
 
@@ -80,16 +88,14 @@ def status() -> Report:
 def register_family(name: str, *, like: str, prefix: str, module: str | None = None) -> None:
     """Add a model family whose code follows that of a known one.
 
+    Each patch is first tried on a tiny model of the family. One that would change its results is skipped.
+
     Args:
         name: What `families=` and the report will call it.
         like: The known family that it follows.
         prefix: What its class names start with, as ``"Qwen3"`` in ``Qwen3Attention``.
         module: The module that defines them; by default ``transformers.models.<name>.modeling_<name>``.
     """
-    family = family_named(like).sibling(name, prefix, module)
-    for other in FAMILIES.values():
-        if other != family and (other.name == name or other.module == family.module):
-            raise RopePatchError(f"The family {other.name!r} is already registered, for {other.module}.")
-    FAMILIES[name] = family
+    register(name, like, prefix, module)
     if engine.applied:
         apply()

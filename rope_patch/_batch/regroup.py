@@ -1,15 +1,18 @@
 """Gives a model a batch's tokens in another arrangement, and puts what it returns back in the batch's own."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from rope_patch._batch.arguments import Arguments
 from rope_patch._batch.record import Batch
+from rope_patch._batch.segments import Segments
+
+_IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)
@@ -19,61 +22,87 @@ class Rows:
     # The token of the flattened batch that each place holds. Padding repeats its row's last one.
     sources: Tensor
     real: Tensor
-    # For each token of the flattened batch, one more than its flattened place; 0 if it has none.
-    places: Tensor
 
     @classmethod
-    def of(cls, batch: Batch) -> "Rows":
-        """A right-padded row for each sample."""
-        segments = batch.segments()
-        assert segments is not None
-        first, lengths = segments.cu_seqlens[:-1, None].long(), segments.cu_seqlens.diff()[:, None]
-        columns = torch.arange(segments.max_seqlen, device="cpu")
-        sources, real = first + columns.minimum(lengths - 1), columns < lengths
-        sources = sources if segments.indices is None else segments.indices[sources]
-        places = sources.new_zeros(batch.rows * batch.length)
-        places[sources[real]] = real.flatten().nonzero()[:, 0] + 1
-        return cls(sources, real, places)
+    def of(cls, segments: Segments, chosen: Tensor | slice = slice(None)) -> "Rows":
+        """A right-padded row for each of these segments."""
+        first, lengths = segments.cu_seqlens[:-1, None].long()[chosen], segments.cu_seqlens.diff()[chosen, None]
+        columns = torch.arange(int(lengths.max()), device="cpu")
+        sources = first + columns.minimum(lengths - 1)
+        return cls(sources if segments.indices is None else segments.indices[sources], columns < lengths)
+
+
+def by_length(segments: Segments) -> list[Rows]:
+    """Groups of rows, none of which is more than half padding."""
+    sizes = segments.cu_seqlens.diff().double().log2().ceil()
+    return [Rows.of(segments, sizes == size) for size in sizes.unique()]
+
+
+def places_in(parts: Sequence[Rows], batch: Batch) -> Tensor:
+    """For each token of the flattened batch, one more than its place in these parts, end to end; 0 if it has none."""
+    sources, real = (torch.cat([getattr(part, name).flatten() for part in parts]) for name in ("sources", "real"))
+    return sources.new_zeros(batch.rows * batch.length).index_put_((sources[real],), real.nonzero()[:, 0] + 1)
+
+
+def has_a_value_for_each_token(name: str, value: Tensor, batch: Batch) -> bool:
+    return name == "position_ids" or value.shape[:2] == (batch.rows, batch.length)
 
 
 def select(arguments: Arguments, batch: Batch, rows: Rows) -> dict[str, Any]:
     """The arguments, with each that has a value for each token rearranged."""
-    sources, shape = batch.on_device(rows.sources), (batch.rows, batch.length)
-    chosen = dict(arguments)
+    sources, chosen = batch.on_device(rows.sources), dict(arguments)
     for name, value in arguments.items():
-        if name == "position_ids" and value is not None:
-            chosen[name] = value.expand(*value.shape[:-2], *shape).flatten(-2)[..., sources.to(value.device)]
-        elif isinstance(value, Tensor) and value.shape[:2] == shape:
+        if not isinstance(value, Tensor) or not has_a_value_for_each_token(name, value, batch):
+            continue
+        if name == "position_ids":
+            value = value.expand(*value.shape[:-2], batch.rows, batch.length)
+            chosen[name] = value.flatten(-2)[..., sources.to(value.device)]
+        else:
             chosen[name] = value.flatten(0, 1)[sources.to(value.device)]
+        if name in ("labels", "shift_labels", "visual_pos_masks"):
+            padding = (~rows.real).to(value.device, non_blocking=True)
+            chosen[name] = chosen[name].masked_fill(padding, False if value.dtype is torch.bool else _IGNORED_LABEL)
     if (visual := arguments.get("visual_pos_masks")) is not None:
         # DeepStack has a feature for each visual token, in their order.
-        chosen["visual_pos_masks"] = kept = chosen["visual_pos_masks"] & rows.real.to(visual.device, non_blocking=True)
-        features = (visual.flatten().cumsum(0) - 1)[sources.to(visual.device)[kept]]
+        kept = (visual.flatten().cumsum(0) - 1)[sources.to(visual.device)[chosen["visual_pos_masks"]]]
         chosen["deepstack_visual_embeds"] = [
-            each[features.to(each.device)] for each in arguments["deepstack_visual_embeds"]
+            each[kept.to(each.device)] for each in arguments["deepstack_visual_embeds"]
         ]
     return chosen
 
 
-def restore(output: Any, batch: Batch, rows: Rows) -> Any:
-    """The output with its hidden states and router logits back in the batch's places, and zeros at the padding."""
-    places = batch.on_device(rows.places)
-
-    def back(value: Any) -> Any:
-        if isinstance(value, dict):
-            value = copy.copy(value)
-            for key in list(value):
-                value[key] = back(value[key])
-        elif isinstance(value, tuple | list):
-            value = type(value)(map(back, value))
-        elif isinstance(value, Tensor) and value.shape[:2] == rows.sources.shape:
-            value = _spread(value.flatten(0, 1), places).unflatten(0, (batch.rows, batch.length))
-        elif isinstance(value, Tensor) and value.ndim == 2 and len(value) == rows.sources.numel():
-            value = _spread(value, places)
-        return value
-
-    return back(output)
+def select_mask(mask: Any, batch: Batch, rows: Rows) -> Any:
+    """The part of a 4-D mask, or of each in a dict, that lies within each row."""
+    if not isinstance(mask, Tensor):
+        return mask and {kind: select_mask(each, batch, rows) for kind, each in mask.items()}
+    sources, real = rows.sources.to(mask.device), rows.real.to(mask.device)
+    if mask.ndim == 2:
+        return real.to(mask.dtype)
+    row, columns = sources[:, :1, None] // batch.length, sources % batch.length
+    within = mask.expand(batch.rows, -1, -1, -1)[row, 0, columns[:, :, None], columns[:, None]]
+    hidden = torch.finfo(mask.dtype).min if mask.is_floating_point() else False
+    return within.masked_fill(~real[:, None], hidden)[:, None]
 
 
-def _spread(tokens: Tensor, places: Tensor) -> Tensor:
-    return functional.pad(tokens, (0, 0) * (tokens.ndim - 1) + (1, 0)).index_select(0, places.to(tokens.device))
+def restore(outputs: Sequence[Any], parts: Sequence[Rows], places: Tensor, batch: Batch) -> Any:
+    """One output, with its hidden states and router logits back in the batch's places, and zeros at the padding."""
+    first, shape = outputs[0], parts[0].sources.shape
+    if isinstance(first, dict):
+        whole = copy.copy(first)
+        for key in list(first):
+            whole[key] = restore([each[key] for each in outputs], parts, places, batch)
+        return whole
+    if isinstance(first, tuple | list):
+        return type(first)(restore(each, parts, places, batch) for each in zip(*outputs, strict=True))
+    if not isinstance(first, Tensor):
+        return first
+    if first.shape[:2] == shape:
+        return _spread([each.flatten(0, 1) for each in outputs], places).unflatten(0, (batch.rows, batch.length))
+    if first.shape[1:3] == shape:  # several streams of hidden states
+        return torch.stack(restore([each.unbind() for each in outputs], parts, places, batch))
+    return _spread(outputs, places) if first.ndim == 2 and len(first) == shape.numel() else first
+
+
+def _spread(parts: Sequence[Tensor], places: Tensor) -> Tensor:
+    tokens = torch.cat([parts[0].new_zeros(1, *parts[0].shape[1:]), *parts])
+    return tokens.index_select(0, places.to(tokens.device))

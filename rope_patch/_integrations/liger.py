@@ -30,7 +30,11 @@ def _install(rope: ModuleType, ledger: Ledger) -> None:
 
 def _without_options(original: Function) -> Function:
     def rotate(q: Any, k: Any, cos: Any, sin: Any, *options: Any, **named: Any) -> Any:
-        return cos(q, k, sin) if isinstance(cos, fusion.Deferred) else original(q, k, cos, sin, *options, **named)
+        return (
+            cos.rotate(q, k, cos, sin)
+            if isinstance(cos, fusion.Deferred)
+            else original(q, k, cos, sin, *options, **named)
+        )
 
     return rotate
 
@@ -38,6 +42,6 @@ def _without_options(original: Function) -> Function:
 def _by_name(dispatch: Function) -> Function:
     def call(name: str, *args: Any, **kwargs: Any) -> Any:
         deferred = name == "rope" and isinstance(args[2], fusion.Deferred)
-        return args[2](args[0], args[1], args[3]) if deferred else dispatch(name, *args, **kwargs)
+        return args[2].rotate(*args[:4]) if deferred else dispatch(name, *args, **kwargs)
 
     return call

@@ -49,5 +49,15 @@ def is_checkpointed(model: Any) -> bool:
     )
 
 
+def ranks_run_in_step(model: Any) -> bool:
+    """Whether each rank must call the model equally often: its weights are sharded, or DDP sees each recomputation."""
+    if not several_ranks():
+        return False
+    sharded = any(hasattr(weight, "ds_id") or hasattr(weight, "device_mesh") for weight in model.parameters())
+    options = getattr(getattr(model, "_gradient_checkpointing_func", None), "keywords", {})
+    reentrant = options.get("use_reentrant", True) and is_checkpointed(model)
+    return sharded or reentrant or getattr(model, "_is_fsdp_managed_module", False)
+
+
 def several_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1

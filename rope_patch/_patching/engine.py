@@ -4,7 +4,7 @@ import contextlib
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -48,17 +48,25 @@ class Engine:
         self.active: dict[tuple[str, str], Ledger] = {}
         # How often a patch has been taken out, for work that spans two passes.
         self.removals = 0
+        self._source: Callable[[], Iterable[Patch]] = list
         self._patches: list[Patch] = []
         self._outcomes: dict[Patch, _Outcome] = {}
         self._hooked: set[str] = set()
         self._pauses = 0
 
-    def apply(self, patches: Iterable[Patch], settings: Settings) -> None:
-        self.applied, self.settings, self._patches = True, settings, _required_first(list(patches))
+    def apply(self, source: Callable[[], Iterable[Patch]], settings: Settings) -> None:
+        self.applied, self.settings, self._source = True, settings, source
+        self._patches = _required_first(list(source()))
+        wanted = set(self._patches)
         for patch in reversed(list(self._outcomes)):
-            if settings.excludes(patch):
+            if settings.excludes(patch) or patch not in wanted:
                 self._remove(patch)
         self.refresh()
+
+    def extend_to(self, module: str) -> None:
+        """Install the patches that the source has gained for this module, and leave all others as they are."""
+        self._patches = _required_first(list(self._source()))
+        self._install_all(module)
 
     def refresh(self) -> None:
         """Install what has become possible, and put back what others have overwritten."""
@@ -89,7 +97,7 @@ class Engine:
             self._remove(patch)
 
     def entries(self) -> tuple[Entry, ...]:
-        return tuple(Entry(patch.name, patch.target, *self._state(patch)) for patch in self._patches)
+        return tuple(Entry(patch.name, patch.target, *self._state(patch), patch.family) for patch in self._patches)
 
     def _on_import(self, module: str) -> None:
         self._hooked.discard(module)
@@ -128,7 +136,7 @@ class Engine:
                 patch.install(sys.modules[patch.module], outcome.ledger)
         except Exception as error:
             outcome.ledger.undo()
-            outcome.state = "not needed" if isinstance(error, NotNeeded) else "skipped"
+            outcome.state = "not needed" if isinstance(error, NotNeeded) or patch.offered else "skipped"
             expected = isinstance(error, NotNeeded | Unsupported)
             outcome.reason = str(error) if expected else f"its check failed with {type(error).__name__}: {error}"
         else:

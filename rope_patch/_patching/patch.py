@@ -33,6 +33,8 @@ class Patch:
     label: str | None = None
     # The names of patches to the same module that must be active first.
     requires: tuple[str, ...] = ()
+    # Nobody asked for it by name, so where it does not fit, that is no failure.
+    offered: bool = False
     # For a patch to shared code: the families that it is for. None is all of them.
     serves: frozenset[str] | None = field(default=None, compare=False)
 

@@ -3,11 +3,12 @@
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, get_args
 
 State = Literal["active", "replaced", "skipped", "not needed", "waiting"]
 NOT_INSTALLED = "not installed"
+_TELLING = ("active", "replaced", "skipped")
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,18 @@ class Entry:
     target: str
     state: State
     detail: str = ""
+    family: str | None = None
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What one model gets."""
+
+    name: str
+    families: tuple[str, ...]
+    packing: str
+    # Repairs that could matter to it, and that it does not get.
+    not_covered: tuple[str, ...]
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,6 +37,7 @@ class Report:
     backend: str
     entries: tuple[Entry, ...]
     repairs: dict[str, int]
+    model: Coverage | None = field(default=None, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         return {**asdict(self), "entries": [asdict(entry) for entry in self.entries]}
@@ -32,8 +46,16 @@ class Report:
         if not self.applied:
             return "rope_patch: not applied"
         lines = [f"rope_patch, back end: {self.backend}"]
+        shown = self.entries
+        if self.model is not None:
+            lines.append(_row("model", f"{self.model.name}; packed samples are {self.model.packing}"))
+            lines += [_row("NOT COVERED", gap) for gap in self.model.not_covered]
+            own = self.model.families
+            shown = tuple(
+                entry for entry in shown if entry.family in own or (entry.family is None and entry.state in _TELLING)
+            )
         for state in get_args(State):
-            entries = [entry for entry in self.entries if entry.state == state]
+            entries = [entry for entry in shown if entry.state == state]
             # Most patches are for families and libraries that a script never imports: name only those.
             absent = [entry for entry in entries if state == "waiting" or entry.detail == NOT_INSTALLED]
             lines += [_row(state, text) for text in _grouped([entry for entry in entries if entry not in absent])]
@@ -67,4 +89,4 @@ def _join(words: Iterable[str]) -> str:
 
 
 def _row(label: str, text: str) -> str:
-    return textwrap.fill(text, 120, initial_indent=f"  {label:<11}", subsequent_indent=" " * 15)
+    return textwrap.fill(text, 120, initial_indent=f"  {label:<10} ", subsequent_indent=" " * 15)

@@ -14,6 +14,7 @@ def rotation(
     sin: torch.Tensor,
     rotary_dim: int | None,
     heads_first: bool = False,
+    widening: int = 1,
 ) -> None:
     batch, seq, head_dim = _same_tokens(q, k, "k", heads_first)
     if k.shape[3] != head_dim:
@@ -25,7 +26,7 @@ def rotation(
             f"from 2 to {head_dim}."
         )
     _table(q, cos, sin, batch, seq)
-    if cos.shape[2] != rotary:
+    if cos.shape[2] * widening != rotary:
         raise RopePatchError(
             f"cos and sin are {cos.shape[2]} wide, but {rotary} channels of each head are to rotate. Build the table "
             "with every angle twice, as transformers does; or, for a partial rotation, pass its width as rotary_dim."

@@ -55,5 +55,5 @@ def test_the_engine_installs_what_is_required_first(fails):
 
         return Patch(name, "os", install, requires=requires)
 
-    own.apply([patch("top", "middle"), patch("middle", "base"), patch("base")], Settings())
+    own.apply(lambda: [patch("top", "middle"), patch("middle", "base"), patch("base")], Settings())
     assert order == ([] if fails else ["base", "middle", "top"])

@@ -47,7 +47,7 @@ def _checking_whole_rows(original: Function) -> Function:
 def _has_part_of_a_row(model: Any, arguments: Arguments) -> bool:
     if not neighbours.several_ranks():
         return False
-    layer = next((layer.self_attn for layer in model.layers if hasattr(layer, "self_attn")), None)
+    layer = next((layer for name, layer in model.named_modules() if name.endswith("self_attn")), None)
     if layer is None or all(origin(hook) != "accelerate.big_modeling" for hook in layer._forward_pre_hooks.values()):
         return False
     positions, cu_seqlens = arguments.get("position_ids"), arguments.get("cu_seq_lens_q")

@@ -3,15 +3,17 @@
 from collections.abc import Collection, Iterator
 from functools import partial
 
-from rope_patch._integrations.transformers import logs
+from rope_patch._integrations.transformers import architectures, logs, proof
 from rope_patch._integrations.transformers.config import config_keys, dynamic, length, precision
 from rope_patch._integrations.transformers.rotary import functions, fusion
 from rope_patch._integrations.transformers.text import entry as text_entry
-from rope_patch._integrations.transformers.text import linear_attention, routes
+from rope_patch._integrations.transformers.text import fallback, linear_attention, routes
 from rope_patch._integrations.transformers.vision import cache, processor, tower
 from rope_patch._integrations.transformers.vision import entry as vision_entry
 from rope_patch._patching import Patch
 from rope_patch._registry import Family, with_vision
+
+_ALL_MODELS = "transformers.modeling_utils"
 
 # Each patch's name, the fact that a family must have to get it, its installer, and the patches that it requires.
 _FOR_EACH_FAMILY = (
@@ -21,7 +23,7 @@ _FOR_EACH_FAMILY = (
     ("dynamic_ntk", "rotary", dynamic.install, ()),
     ("fp32_frequencies", "rotary", precision.install, ()),
     ("length_warning", "rotary", length.install, ()),
-    ("packing", "text_model", text_entry.install, ()),
+    ("packing", "packs_by_masks", text_entry.install, ()),
     ("varlen_packing", "attention", routes.install_varlen, ("packing",)),
     ("varlen_padding", "attention", routes.install_varlen, ("packing",)),
     ("linear_attention_packing", "linear_attention", linear_attention.install, ("packing",)),
@@ -33,9 +35,22 @@ _FOR_EACH_FAMILY = (
 
 def patches(families: Collection[Family]) -> Iterator[Patch]:
     for family in families:
+        given: set[str] = set()
         for name, fact, install, requires in _FOR_EACH_FAMILY:
-            if getattr(family, fact):
-                yield Patch(name, family.module, partial(install, family), family.name, requires=requires)
+            if getattr(family, fact) and given.issuperset(requires):
+                given.add(name)
+                install = partial(proof.on_trial, name, install) if family.source == "user" else install
+                yield Patch(
+                    name,
+                    family.module,
+                    partial(install, family),
+                    family.name,
+                    requires=requires,
+                    offered=family.source == "census",
+                )
+    yield Patch("other_architectures", _ALL_MODELS, architectures.install)
+    yield Patch("packing", _ALL_MODELS, fallback.install, requires=("other_architectures",))
+    yield Patch("other_architectures", "peft.tuners.tuners_utils", architectures.install_for_peft)
     yield Patch("config_keys", "transformers.configuration_utils", config_keys.install)
     yield Patch("trainer_logs", "transformers.trainer", logs.install)
     yield Patch("multimodal_positions", "transformers.cache_utils", cache.install, serves=with_vision(families))

@@ -25,6 +25,7 @@ class Handoff:
         self.routed = False
         # On the device, for the varlen kernel; for the right padding under it; and for flash attention.
         self.varlen: Work | None = None
+        self.varlen_needs_window = False
         self.row_ends: Work | None = None
         self.flash: Segments | None = None
         # On the device, for linear attention: the first tokens of samples, and which sample of its row each is in.
@@ -36,6 +37,10 @@ class Handoff:
         self.receipts: list[str] = []
         # Announced by the entry, once the receipts show that they were made.
         self.repairs: dict[str, str] = {}
+
+    def describes(self, arguments: Arguments) -> bool:
+        """False if a hook has put other tensors in their place on the way down."""
+        return self.mask is arguments.get("attention_mask") and self.position_ids is arguments.get("position_ids")
 
     def sign(self, what: str) -> None:
         # Compiled code may not change what it was given.

@@ -42,19 +42,33 @@ class Forward:
         if name not in self.names:
             raise Unsupported(f"{self.label} no longer uses {name}")
 
+    def calls_to(self, callee: str) -> list[ast.Call]:
+        return [node for node in self.nodes if isinstance(node, ast.Call) and _name(node.func).endswith(callee)]
+
+    def keywords_to(self, callee: str) -> set[str]:
+        return {word.arg for call in self.calls_to(callee) for word in call.keywords if word.arg}
+
     def passes_kwargs_to(self, callee: str) -> bool:
         """Whether something whose name ends in ``callee`` is called, and always with ``**kwargs``."""
-        calls = [node for node in self.nodes if isinstance(node, ast.Call) and _name(node.func).endswith(callee)]
+        calls = self.calls_to(callee)
         return bool(calls) and all(any(word.arg is None for word in call.keywords) for call in calls)
 
     def must_pass_kwargs_to(self, callee: str) -> None:
         if not self.passes_kwargs_to(callee):
             raise Unsupported(f"{self.label} no longer passes its keyword arguments to {callee}")
 
-    def must_only_pass_on(self, name: str) -> None:
-        for node in self.nodes:
-            if isinstance(node, ast.Attribute | ast.Subscript) and getattr(node.value, "id", None) == name:
-                raise Unsupported(f"{self.label} now reads {name} itself")
+    def must_only_pass_on(self, name: str, to: str | None = None) -> None:
+        def is_it(node: ast.AST) -> bool:
+            return getattr(node, "id", None) == name
+
+        reads = any(isinstance(node, ast.Attribute | ast.Subscript) and is_it(node.value) for node in self.nodes)
+        if to is not None:
+            passed = [
+                each for call in self.calls_to(to) for each in (*call.args, *(word.value for word in call.keywords))
+            ]
+            reads = reads or sum(map(is_it, self.nodes)) != sum(map(is_it, passed))
+        if reads:
+            raise Unsupported(f"{self.label} now reads {name} itself")
 
 
 def _name(node: ast.AST) -> str:

@@ -30,7 +30,10 @@ def install_loader(loader: ModuleType, ledger: Ledger) -> None:
 
 
 def install_packing(unsloth: ModuleType, ledger: Ledger) -> None:
-    neighbours.leave_packing_to(lambda model, arguments: arguments.get("packed_seq_lengths") is not None, ledger)
+    def packs(model: Any, arguments: Any) -> bool:
+        return arguments.get("packed_seq_lengths") is not None or has_taken_over(type(model))
+
+    neighbours.leave_packing_to(packs, ledger)
 
 
 def _on_stock_classes(from_pretrained: Function) -> Function:
@@ -60,13 +63,15 @@ def adapt(patches: Iterable[Patch], families: Collection[Family]) -> list[Patch]
 
 
 def _runs_fast_layers(family: Family, modeling: ModuleType) -> str | None:
+    if family.source == "census" and "unsloth" in sys.modules:
+        return "Unsloth has patches of its own for this architecture"
     decoder = getattr(modeling, family.class_name(family.text_model), None)
     return "Unsloth runs its own layers" if has_taken_over(decoder) else None
 
 
 def _install(patch: Patch, family: Family, modeling: ModuleType, ledger: Ledger) -> None:
     generated = sys.modules.get(f"unsloth_compiled_module_{family.name}")
-    attention = family.class_name(family.attention)
+    attention = family.class_name(family.attention or family.text_model)
     if generated is None or getattr(generated, attention, None) is not require(modeling, attention):
         patch.install(modeling, ledger)
         return

@@ -11,7 +11,7 @@ from rope_patch._integrations.transformers.config.settings import read_scaling, 
 from rope_patch._patching import Ledger, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
-from rope_patch._registry import FAMILIES, Family
+from rope_patch._registry import Family, all_families
 from rope_patch._scaling import Scaling
 
 
@@ -31,7 +31,7 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
 
 def text_models(model: torch.nn.Module) -> list[Any]:
     """The decoders of known families inside a model, whatever wraps them."""
-    names = {family.class_name(family.text_model) for family in FAMILIES.values()}
+    names = {family.class_name(family.text_model) for family in all_families()}
     return [module for module in model.modules() if names.intersection(cls.__name__ for cls in type(module).__mro__)]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from rope_patch._errors import RopePatchError
 from rope_patch._integrations.transformers.releases import SECTIONED_ROPE
 from rope_patch._integrations.transformers.rotary import probes
 from rope_patch._integrations.transformers.rotary.pickling import keep_picklable
@@ -19,7 +20,7 @@ from rope_patch.ops import _checks, _dispatch, _reference
 from rope_patch.ops._dtypes import in_stock_dtype
 
 TEXT = "apply_rotary_pos_emb"
-_LATENT = "apply_rotary_pos_emb_interleave"
+LATENT = "apply_rotary_pos_emb_interleave"
 _VISION = "apply_rotary_pos_emb_vision"
 
 
@@ -28,12 +29,14 @@ def install_text(family: Family, module: ModuleType, ledger: Ledger) -> None:
         probes.sectioned(module, SECTIONED_ROPE, _merge_sections)
         ledger.wrap(module, SECTIONED_ROPE, sectioned_rope, checkpointed=True)
         return
-    probes.text(module, TEXT, family.partial_rotary)
-    ledger.wrap(module, TEXT, partial(text_rope, partial_rotary=family.partial_rotary), checkpointed=True)
-    keep_picklable(family, module, ledger)
+    built_in = family.source == "built in"
     if family.latent_attention:
-        probes.latent(module, _LATENT)
-        ledger.wrap(module, _LATENT, _latent_rope, checkpointed=True)
+        probes.latent(module, LATENT)
+        ledger.wrap(module, LATENT, partial(_latent_rope, refuses=built_in), checkpointed=True)
+    if hasattr(module, TEXT) or not family.latent_attention:
+        rotation = probes.text(module, TEXT, built_in)
+        ledger.wrap(module, TEXT, partial(text_rope, rotation=rotation, refuses=built_in), checkpointed=True)
+        keep_picklable(family, module, ledger)
 
 
 def install_vision(family: Family, module: ModuleType, ledger: Ledger) -> None:
@@ -41,13 +44,29 @@ def install_vision(family: Family, module: ModuleType, ledger: Ledger) -> None:
     ledger.wrap(module, _VISION, vision_rope, checkpointed=True)
 
 
-def text_rope(original: Function, partial_rotary: bool = False) -> Function:
-    def rotate(q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (args or kwargs) and _kernel_takes(q, k, cos, sin, partial_rotary):
-            return _rope_kernel(*in_stock_dtype(q, k, cos), cos, sin, heads_first=True)
-        return original(q, k, cos, sin, *args, **kwargs)
+def text_rope(original: Function, rotation: probes.Rotation, refuses: bool) -> Function:
+    def rotate(*args: Any, **kwargs: Any) -> Any:
+        if (call := plain_call(rotation, args, kwargs)) is None:
+            return original(*args, **kwargs)
+        q, k, cos, sin, heads_first = call
+        if not _kernel_takes(q, k, cos, sin, rotation, heads_first, refuses):
+            return original(*args, **kwargs)
+        q, k = in_stock_dtype(q, k, cos) if rotation.promotes else (q, k)
+        tables = rotation.table(cos), rotation.table(sin)
+        rotated = _dispatch.run(_reference.rope, True, q, k, *tables, heads_first, rotation.interleaved)
+        return rotated[0] if rotation.single else rotated
 
     return rotate
+
+
+def plain_call(rotation: probes.Rotation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+    """q, k, cos, sin and whether the heads come before the tokens. A single tensor is a q beside a k of no heads."""
+    head_axis = kwargs.get("unsqueeze_dim", 1)
+    if len(args) != 4 - rotation.single or len(kwargs) > ("unsqueeze_dim" in kwargs) or head_axis not in (1, 2):
+        return None
+    if not rotation.single:
+        return None if args[1] is None else (*args, head_axis == 1)
+    return (args[0], args[0].detach().narrow(head_axis, 0, 0), *args[1:], head_axis == 1) if args[0].ndim == 4 else None
 
 
 def sectioned_rope(original: Function) -> Function:
@@ -75,11 +94,11 @@ def vision_rope(original: Function) -> Function:
     return rotate
 
 
-def _latent_rope(original: Function) -> Function:
+def _latent_rope(original: Function, refuses: bool) -> Function:
     """DeepSeek's pairs-in, halves-out rotation. Upstream joins the heads itself, after caching the shared key."""
 
     def rotate(q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (args or kwargs) and _kernel_takes(q, k, cos, sin) and k.shape[1] == 1:
+        if not (args or kwargs) and _kernel_takes(q, k, cos, sin, refuses=refuses) and k.shape[1] == 1:
             q, k = (x.transpose(1, 2) for x in in_stock_dtype(q, k, cos))
             no_key_or_value = k.new_empty(*k.shape[:3], 0)
             q_out, k_out, _ = _dispatch.run(_reference.mla_rope, True, q, no_key_or_value, k, cos, sin, True)
@@ -89,12 +108,33 @@ def _latent_rope(original: Function) -> Function:
     return rotate
 
 
-def _kernel_takes(q: Any, k: Any, cos: Any, sin: Any, partial_rotary: bool = False, heads_first: bool = True) -> bool:
-    """Raises for a table that does not fit. Calls of another form, from code that borrows the function, are left."""
+def _kernel_takes(
+    q: Any,
+    k: Any,
+    cos: Any,
+    sin: Any,
+    rotation: probes.Rotation | None = None,
+    heads_first: bool = True,
+    refuses: bool = True,
+) -> bool:
+    """Raises for a table that does not fit, in a family whose every call is known. Calls of another form are left."""
     if q.ndim != 4 or k.ndim != 4 or cos.ndim != 3 or q.dtype != k.dtype or torch.jit.is_tracing():
         return False
-    _checks.rotation(q, k, cos, sin, cos.shape[2] if partial_rotary else None, heads_first)
-    return _dispatch.kernels_serve(cos, sin, q, k)
+    if not refuses and not _dispatch.kernels_serve(cos, sin, q, k):
+        return False
+    try:
+        check_fit(q, k, cos, sin, rotation, heads_first)
+    except RopePatchError:
+        if refuses:
+            raise
+        return False
+    return not refuses or _dispatch.kernels_serve(cos, sin, q, k)
+
+
+def check_fit(q: Any, k: Any, cos: Any, sin: Any, rotation: probes.Rotation | None, heads_first: bool) -> None:
+    widening = rotation.widening if rotation else 1
+    rotary_dim = widening * cos.shape[-1] if rotation and rotation.partial else None
+    _checks.rotation(q, k, cos, sin, rotary_dim, heads_first, widening)
 
 
 def _rope_kernel(q: Any, k: Any, cos: Any, sin: Any, *, heads_first: bool) -> _reference.Pair:

@@ -9,14 +9,15 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations.transformers.releases import cache_of
 from rope_patch._integrations.transformers.rotary import probes
-from rope_patch._integrations.transformers.rotary.functions import TEXT
-from rope_patch._integrations.transformers.rotary.norms import KnownNorms
+from rope_patch._integrations.transformers.rotary.functions import TEXT, check_fit, plain_call
+from rope_patch._integrations.transformers.rotary.norms import KnownNorms, Maths
 from rope_patch._integrations.transformers.rotary.pickling import keep_picklable
-from rope_patch._patching import Ledger, Unsupported, origin, require
+from rope_patch._patching import Ledger, NotNeeded, Unsupported, origin, require
 from rope_patch._patching.ledger import Function
 from rope_patch._patching.views import LayerView, View
 from rope_patch._registry import Family
@@ -27,44 +28,85 @@ from rope_patch.ops._dtypes import in_stock_dtype
 also_takes_deferred: set[Function] = set()
 
 
+class _NotRotated(Exception):
+    """A layer's norms were put off until a rotation that did not come straight after them."""
+
+
 class Deferred:
-    """Stands in for cos, and is called with q, k and sin."""
+    """One layer call's norms, put off until the rotation. It stands in for cos."""
 
-    def __init__(self, finish: Function, *known: Any) -> None:
-        self._finish, self._known, self.calls = finish, known, 0
+    def __init__(self, fusion: "_Fusion", q_weight: Tensor, k_weight: Tensor, maths: Maths, cos: Tensor) -> None:
+        self.fusion, self.weights, self.maths, self.cos = fusion, (q_weight, k_weight), maths, cos
+        # What each norm was given, until it is rotated.
+        self.waiting: list[Tensor | None] = [None, None]
+        self.filled_cache = False
 
-    def __call__(self, q: torch.Tensor, k: torch.Tensor, sin: torch.Tensor) -> Any:
-        self.calls += 1
-        return self._finish(*self._known, q, k, sin)
+    def q_norm(self, heads: Tensor) -> Tensor:
+        return self._put_off(0, heads)
+
+    def k_norm(self, heads: Tensor) -> Tensor:
+        return self._put_off(1, heads)
+
+    def rotate(self, *args: Any, **kwargs: Any) -> Any:
+        rotation = self.fusion.rotation
+        if (call := plain_call(rotation, args, kwargs)) is None:
+            raise _NotRotated
+        q, k, _, sin, heads_first = call
+        weights = (self._take(q),) * 2 if rotation.single else (self._take(q), self._take(k))
+        factors = (*(weights if self.maths.promotes else ()), *((self.cos,) if rotation.promotes else ()))
+        q, k = in_stock_dtype(q, k, *factors)
+        check_fit(q, k, self.cos, sin, rotation, heads_first)
+        _checks.norm(q, *weights, self.maths.eps)
+        arguments = (q, k, *weights, rotation.table(self.cos), rotation.table(sin), *self.maths[:2], heads_first)
+        rotated = _dispatch.run(_reference.qk_norm_rope, _dispatch.are_plain(q, k), *arguments)
+        return rotated[0] if rotation.single else rotated
 
     def check(self) -> None:
-        if self.calls != 1:
+        if self.waiting[0] is not None or self.waiting[1] is not None:
             raise _NotRotated
 
+    def guard(self, cache: Any) -> View:
+        """The cache, which takes no keys that have missed their norm."""
 
-class _NotRotated(Exception):
-    """A layer's norms were put off until a rotation that never came."""
+        def update(*args: Any, **kwargs: Any) -> Any:
+            self.check()
+            self.filled_cache = True
+            return cache.update(*args, **kwargs)
 
+        return View(cache, update=update)
 
-def _unchanged(x: torch.Tensor) -> torch.Tensor:
-    return x
+    def _put_off(self, which: int, heads: Tensor) -> Tensor:
+        if self.waiting[which] is not None or heads.ndim != 4:
+            raise _NotRotated
+        self.waiting[which] = heads
+        return heads
+
+    def _take(self, heads: Tensor) -> Tensor:
+        for which, given in enumerate(self.waiting):
+            if given is not None and given.data_ptr() == heads.data_ptr() and given.numel() == heads.numel():
+                self.waiting[which] = None
+                return self.weights[which]
+        raise _NotRotated
 
 
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     attention = require(module, family.class_name(family.attention))
     if (author := origin(attention.forward)) != module.__name__:
         raise Unsupported(f"{attention.__name__} runs the forward of {author}")
-    probes.text(module, TEXT, family.partial_rotary)
-    fusion = _Fusion(family, module, ledger)
-    _check_call_order(require(module, family.class_name(family.text_model)).config_class, attention)
+    fusion = _Fusion(module, ledger, probes.text(module, TEXT, family.source == "built in"))
+    if fusion.rotation.interleaved:
+        raise NotNeeded("the fused kernel does not rotate neighbouring channels")
+    # A model may be met while its weights are being sharded, when no other layer can be built.
+    if family.source != "census":
+        fusion.try_on(attention, require(module, family.class_name(family.text_model)).config_class)
     ledger.wrap(attention, "forward", fusion.wrap_forward, checkpointed=True)
     keep_picklable(family, module, ledger)
 
 
 class _Fusion:
-    def __init__(self, family: Family, module: ModuleType, ledger: Ledger) -> None:
-        self._family, self._module, self._ledger = family, module, ledger
-        self._norms = KnownNorms(family, module)
+    def __init__(self, module: ModuleType, ledger: Ledger, rotation: probes.Rotation) -> None:
+        self._module, self._ledger, self.rotation = module, ledger, rotation
+        self._norms = KnownNorms(module)
         self._site = ledger.wrap(module, TEXT, _accept_deferred)
         self._site.equivalents = also_takes_deferred
         # For each layer that has run: whether it rotates what its norms give.
@@ -72,27 +114,28 @@ class _Fusion:
 
     def wrap_forward(self, original: Function) -> Function:
         def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-            tables = kwargs.get("position_embeddings")
-            if torch.compiler.is_compiling() or tables is None or (deferred := self._defer(layer, *tables)) is None:
+            tables = args[1] if len(args) > 1 else kwargs.get("position_embeddings")
+            if (
+                torch.compiler.is_compiling()
+                or type(tables) is not tuple
+                or (deferred := self._defer(layer, *tables)) is None
+            ):
                 return original(layer, *args, **kwargs)
-            rotates = self._rotates.get(layer)
-            changes: dict[str, Any] = {"position_embeddings": (deferred, tables[1])}
+            rotates, cache = self._rotates.get(layer), cache_of(kwargs)
             if rotates is False:
                 return original(layer, *args, **kwargs)
-            if rotates is None and (cache := cache_of(kwargs)) is not None:
-                changes.update({name: _guarded(cache, deferred) for name, value in kwargs.items() if value is cache})
+            guarded = kwargs
+            if rotates is None and cache is not None:
+                guarded = {name: deferred.guard(cache) if value is cache else value for name, value in kwargs.items()}
             try:
-                output = original(
-                    LayerView(layer, q_norm=_unchanged, k_norm=_unchanged), *args, **{**kwargs, **changes}
-                )
-                deferred.check()
+                output = _run_deferred(original, layer, deferred, tables, args, guarded)
             except _NotRotated:
                 self._rotates[layer] = False
-                self._ledger.note("the norms of a layer that does not rotate run apart from the kernel")
-                if rotates and cache_of(kwargs) is not None:
+                self._ledger.note("the norms of a layer that does not rotate them at once run apart from the kernel")
+                if deferred.filled_cache or (rotates and cache is not None):
                     raise RopePatchError(
-                        f"{type(layer).__name__} has stopped rotating q and k, so its cache got keys without their "
-                        'norm. Start again with a new cache, or pass skip=["qk_norm_rope"].'
+                        f"{type(layer).__name__} did not rotate q and k straight after their norms, and has already "
+                        'filled its cache. Start again with a new cache, or pass skip=["qk_norm_rope"].'
                     ) from None
                 return original(layer, *args, **kwargs)
             if rotates is None:
@@ -101,64 +144,61 @@ class _Fusion:
 
         return forward
 
-    def _defer(self, layer: Any, cos: torch.Tensor, sin: torch.Tensor) -> Deferred | None:
+    def try_on(self, attention: Any, config_class: Any) -> None:
+        """The norms must be the kernel's and lead straight into the rotation, and nothing else may use cos."""
+        config_class = config_class.sub_configs.get("text_config", config_class)
+        config = config_class(hidden_size=8, num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=1)
+        config.head_dim, config._attn_implementation = 4, "eager"
+        layer = attention(config, 0).float()
+        if (norms := self._norms.of(layer)) is None:
+            raise Unsupported(f"the norms of {attention.__name__} are not the RMSNorm that the kernel computes")
+        deferred, tables = Deferred(self, *norms, probes.noise(1, 3, 4)), (probes.noise(1, 3, 4),) * 2
+        vars(deferred)["rotate"] = lambda *args, **_: _only_take(deferred, args[: 2 - self.rotation.single])
+        try:
+            with torch.no_grad():
+                _run_deferred(
+                    attention.forward, layer, deferred, tables, (probes.noise(1, 3, 8),), {"attention_mask": None}
+                )
+        except _NotRotated:
+            raise Unsupported(f"{attention.__name__} no longer rotates q and k straight after their norms") from None
+
+    def _defer(self, layer: Any, cos: Tensor, sin: Tensor) -> Deferred | None:
         norms = self._norms.of(layer)
         if norms is not None and _dispatch.kernels_serve(cos, sin, *norms[:2]):
             is_ours = getattr(self._module, TEXT) is self._site.ours or self._site.stood_in_for()
-            return Deferred(self._norm_and_rotate, *norms, cos) if is_ours else None
+            return Deferred(self, *norms, cos) if is_ours else None
         if _dispatch.kernels_serve(cos, sin):
             self._ledger.note("q and k norms that are hooked, wrapped or of another class run apart from the kernel")
         return None
 
-    def _norm_and_rotate(
-        self, q_weight: Any, k_weight: Any, eps: float, offset: float, cos: Any, q: Any, k: Any, sin: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        # The `1 + w` norms cast back to their input's dtype; the others let the weight widen it.
-        q, k = in_stock_dtype(q, k, cos) if offset else in_stock_dtype(q, k, cos, q_weight, k_weight)
-        _checks.rotation(q, k, cos, sin, cos.shape[-1] if self._family.partial_rotary else None, heads_first=True)
-        _checks.norm(q, q_weight, k_weight, eps)
-        arguments = (q, k, q_weight, k_weight, cos, sin, eps, offset, True)
-        return _dispatch.run(_reference.qk_norm_rope, _dispatch.are_plain(q, k), *arguments)
+
+def _only_take(deferred: Deferred, heads: tuple[Tensor, ...]) -> Any:
+    for each in heads:
+        deferred._take(each)
+    return heads if len(heads) == 2 else heads[0]
 
 
-def _guarded(cache: Any, deferred: Deferred) -> View:
-    """The cache, which takes no keys that have missed their norm."""
-
-    def update(*args: Any, **kwargs: Any) -> Any:
-        deferred.check()
-        return cache.update(*args, **kwargs)
-
-    return View(cache, update=update)
+def _run_deferred(
+    forward: Function, layer: Any, deferred: Deferred, tables: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    swapped: dict[str, Any] = {"q_norm": deferred.q_norm, "k_norm": deferred.k_norm}
+    if (indexer := layer._modules.get("indexer")) is not None:
+        # It rotates queries and keys of its own.
+        swapped["indexer"] = lambda **inputs: indexer(**{**inputs, "position_embeddings": tables})
+    if len(args) > 1:
+        args = (args[0], (deferred, tables[1]), *args[2:])
+    else:
+        kwargs = {**kwargs, "position_embeddings": (deferred, tables[1])}
+    output = forward(LayerView(layer, **swapped), *args, **kwargs)
+    deferred.check()
+    return output
 
 
 def _accept_deferred(original: Function) -> Function:
-    def rotate(q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(cos, Deferred):
-            return cos(q, k, sin, *args, **kwargs)
-        return original(q, k, cos, sin, *args, **kwargs)
+    def rotate(*args: Any, **kwargs: Any) -> Any:
+        for each in args[1:3]:
+            if type(each) is Deferred:
+                return each.rotate(*args, **kwargs)
+        return original(*args, **kwargs)
 
     return rotate
-
-
-def _check_call_order(config_class: Any, attention: Any) -> None:
-    """The norms' results must go straight into one rotation, and nothing else may use cos."""
-    config_class = config_class.sub_configs.get("text_config", config_class)
-    config = config_class(hidden_size=8, num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=1)
-    config.head_dim, config._attn_implementation = 4, "eager"
-    layer = attention(config, 0).float()
-    normed: list[torch.Tensor] = []
-    rotated: list[torch.Tensor] = []
-
-    def norm(x: torch.Tensor) -> torch.Tensor:
-        normed.append(probes.noise(*x.shape))
-        return normed[-1]
-
-    def rotation(q: torch.Tensor, k: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        rotated.extend((q.transpose(1, 2), k.transpose(1, 2)))
-        return q, k
-
-    view, tables = LayerView(layer, q_norm=norm, k_norm=norm), (Deferred(rotation), probes.noise(1, 3, 4))
-    with torch.no_grad():
-        attention.forward(view, probes.noise(1, 3, 8), position_embeddings=tables, attention_mask=None)
-    if len(normed) != 2 or not probes.agree(rotated, normed):
-        raise Unsupported(f"{attention.__name__} no longer rotates q and k straight after their norms")

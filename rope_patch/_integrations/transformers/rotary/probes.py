@@ -3,10 +3,12 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from rope_patch._patching import Unsupported, require
 from rope_patch._patching.ledger import beneath_ours
@@ -19,9 +21,55 @@ def is_ligers(function: Any) -> bool:
     return (getattr(function, "__module__", None) or "").startswith("liger_kernel.")
 
 
-def text(module: ModuleType, name: str, partial_rotary: bool) -> None:
-    q, k, cos, sin = _inputs(_HEAD_DIM - 4 * partial_rotary)
-    _expect(module, name, (q, k, cos, sin), _reference.rope(q, k, cos, sin, True, False))
+@dataclass(frozen=True)
+class Rotation:
+    """What a module's ``apply_rotary_pos_emb`` has been seen to do, in the kernel's terms."""
+
+    # Whether it takes one tensor, and not q and k together.
+    single: bool
+    interleaved: bool
+    # Makes the kernel's table from the one that it is given, and how much wider that is.
+    table: Callable[[Tensor], Tensor]
+    widening: int
+    # Whether a table narrower than the head means "rotate the leading channels".
+    partial: bool
+    # Whether a table of a wider dtype widens the result.
+    promotes: bool
+
+
+_TABLES: tuple[tuple[bool, Callable[[Tensor], Tensor], int], ...] = (
+    (False, lambda table: table, 1),
+    (False, lambda table: torch.cat([table, table], -1), 2),
+    (True, lambda table: torch.cat([table[..., : table.shape[-1] // 2]] * 2, -1), 1),
+    (True, lambda table: torch.cat([table[..., 0::2], table[..., 1::2]], -1), 1),
+)
+
+
+def text(module: ModuleType, name: str, family_is_known: bool) -> Rotation:
+    """The tables are noise, so what agrees here agrees whatever the model puts in them."""
+    function = _beneath_others(module, name)
+    # Liger's computes the same as what it replaced, but only on a GPU.
+    if is_ligers(function) and family_is_known:
+        return Rotation(False, *_TABLES[0], partial=True, promotes=True)
+    single = "k" not in inspect.signature(getattr(function, "forward", function)).parameters
+    q, k = noise(1, 2, 3, _HEAD_DIM), noise(1, 1, 3, _HEAD_DIM)
+
+    def upstream(q: Tensor, k: Tensor, *tables: Tensor) -> Sequence[Tensor]:
+        return [function(each, *tables) for each in (q, k)] if single else function(q, k, *tables)
+
+    for interleaved, table, widening in _TABLES:
+        agrees = []
+        for width in (_HEAD_DIM, _HEAD_DIM - 4):
+            cos, sin = noise(2, 1, 3, width // widening)
+            with contextlib.suppress(TypeError, RuntimeError, ValueError):
+                if agree(upstream(q, k, cos, sin), _reference.rope(q, k, table(cos), table(sin), True, interleaved)):
+                    agrees.append(width)
+        if _HEAD_DIM in agrees:
+            promotes = (
+                upstream(q.bfloat16(), k.bfloat16(), *noise(2, 1, 3, _HEAD_DIM // widening))[0].dtype != torch.bfloat16
+            )
+            return Rotation(single, interleaved, table, widening, len(agrees) == 2, promotes)
+    raise Unsupported(f"{name} (from {function.__module__}) does not rotate as the kernel does")
 
 
 def sectioned(module: ModuleType, name: str, merge: Callable[[torch.Tensor, list[int]], torch.Tensor]) -> None:
@@ -58,14 +106,16 @@ def _inputs(rotary: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torc
     return noise(1, 2, 3, _HEAD_DIM), noise(1, 1, 3, _HEAD_DIM), angles.cos(), angles.sin()
 
 
-def _expect(module: ModuleType, name: str, arguments: tuple[Any, ...], expected: Sequence[torch.Tensor]) -> None:
+def _beneath_others(module: ModuleType, name: str) -> Any:
     function = beneath_ours(require(module, name))
-    # Liger's computes the same, but only on a GPU.
-    if is_ligers(function):
-        return
     # A function that somebody has compiled must not be compiled again for a probe.
-    compiled = hasattr(function, "_torchdynamo_orig_callable")
+    return inspect.unwrap(function) if hasattr(function, "_torchdynamo_orig_callable") else function
+
+
+def _expect(module: ModuleType, name: str, arguments: tuple[Any, ...], expected: Sequence[torch.Tensor]) -> None:
+    if is_ligers(function := _beneath_others(module, name)):
+        return
     with contextlib.suppress(TypeError, RuntimeError):
-        if agree((inspect.unwrap(function) if compiled else function)(*arguments), expected):
+        if agree(function(*arguments), expected):
             return
     raise Unsupported(f"{name} (from {function.__module__}) does not rotate as the kernel does")

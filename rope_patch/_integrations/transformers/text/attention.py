@@ -62,13 +62,19 @@ def _routed(name: str, function: Function) -> Function:
     return functools.partial(_flash if "flash" in name else _masked, function, name)
 
 
+def is_known(implementation: str) -> bool:
+    return implementation in ("sdpa", "eager", "flex_attention") or "flash" in implementation
+
+
 def head_dim(layer: Any) -> int:
     return getattr(layer, "qk_head_dim", None) or layer.head_dim
 
 
 def varlen_obstacle(layer: Any) -> str | None:
-    if layer.training and layer.attention_dropout:
+    if layer.training and getattr(layer, "attention_dropout", getattr(layer.config, "attention_dropout", 1)):
         return "with attention dropout"
+    if getattr(layer, "attn_logit_softcapping", None):
+        return "with a soft cap on the attention scores"
     return _varlen.head_obstacle(head_dim(layer), getattr(layer, "v_head_dim", 0))
 
 

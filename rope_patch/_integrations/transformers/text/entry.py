@@ -19,7 +19,7 @@ from rope_patch._integrations import neighbours
 from rope_patch._integrations.transformers import releases, source
 from rope_patch._integrations.transformers.handoff import KEYWORD, Handoff
 from rope_patch._integrations.transformers.text import attention, masks, routes, unpacking
-from rope_patch._patching import Ledger, Unsupported, require
+from rope_patch._patching import Ledger, Unsupported, origin, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
 from rope_patch._registry import Family
@@ -30,11 +30,14 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     inputs = ("input_ids", "attention_mask", "position_ids", "inputs_embeds")
     forward = source.Forward(module, family.class_name(family.text_model), *inputs)
     forward.uses("create_causal_mask")
+    forward.uses("layers")
     forward.must_only_pass_on("attention_mask")
     forward.must_pass_kwargs_to("layer")
     builders = {name for name in forward.names if re.fullmatch(r"(create|_update|_prepare)_\w*mask\w*", name)}
-    recurrent = {releases.RECURRENT_MASK_FUNCTION: module, releases.RECURRENT_MASK_METHOD: forward.owner}
-    if unknown := builders.difference(masks.CAUSAL_BUILDERS, recurrent):
+    # These get the plain mask. Should attention follow one of them, it does not sign, and the batch is unpacked.
+    others = {name: module for name in builders if name == releases.RECURRENT_MASK_FUNCTION or "bidirectional" in name}
+    others[releases.RECURRENT_MASK_METHOD] = forward.owner
+    if unknown := builders.difference(masks.CAUSAL_BUILDERS, others):
         raise Unsupported(f"{forward.label} builds a mask with {', '.join(sorted(unknown))}")
     if not hasattr(sys.modules["transformers.masking_utils"], "TransformGetItemToIndex"):
         raise Unsupported(f"transformers cannot build a mask for packed samples on torch {torch.__version__}")
@@ -43,10 +46,16 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
         if not {"and_mask_function", "kwargs"}.intersection(inspect.signature(require(module, name)).parameters):
             raise Unsupported(f"{name} no longer takes and_mask_function")
         ledger.wrap(module, name, functools.partial(masks.causal, sliding=masks.CAUSAL_BUILDERS[name]))
-    for name in builders.intersection(recurrent):
-        ledger.wrap(recurrent[name], name, masks.padding_only)
+    for name in builders.intersection(others):
+        ledger.wrap(others[name], name, masks.padding_only)
     table = attention.install(module, ledger)
     ledger.wrap(forward.owner, "forward", _Entry(module, table, forward.parameters, ledger).wrap)
+
+
+def serves(model: Any) -> bool:
+    """Whether this model's forward is an entry, with all that it needs still in place."""
+    ledger = engine.active.get(("packing", origin(type(model).forward)))
+    return ledger is not None and isinstance(model, ledger.sites[-1].owner) and not ledger.displaced()
 
 
 class _Entry:
@@ -71,11 +80,7 @@ class _Entry:
         return forward
 
     def _handoff(self, model: Any, arguments: dict[str, Any], from_above: Handoff | None) -> Handoff | None:
-        tokens, mask, position_ids = (
-            tokens_of(arguments),
-            arguments.get("attention_mask"),
-            arguments.get("position_ids"),
-        )
+        tokens = tokens_of(arguments)
         if tokens is None or tokens.ndim < 2 or torch.jit.is_tracing() or tokens.numel() == 0:
             return None
         if tokens.shape[1] == 1 and arguments.get("cu_seq_lens_q") is None:
@@ -84,21 +89,19 @@ class _Entry:
             return None
         if not routes.worth_reading(model, arguments):
             return None
-        still_true = from_above is not None and from_above.mask is mask and from_above.position_ids is position_ids
-        batch = (
-            from_above.batch if from_above and still_true else record.read(arguments, releases.past_length(arguments))
-        )
+        if from_above is not None and from_above.describes(arguments):
+            batch = from_above.batch
+        else:
+            batch = record.read(arguments, releases.past_length(arguments))
         return routes.choose(self.module, self.table, model, arguments, Handoff(batch, arguments))
 
     def _is_ours(self, model: Any, arguments: dict[str, Any]) -> bool:
         """False where other code decides what the positions mean, or would be handed a record that it cannot read."""
-        implementation, cache = model.config._attn_implementation or "", releases.cache_of(arguments)
-        # Continuous batching packs requests itself, over a cache that has no single length.
-        if "paged" in implementation or (cache is not None and not hasattr(cache, "get_seq_length")):
+        implementation = model.config._attn_implementation or ""
+        cache = releases.cache_of(arguments)
+        if unpacking.is_packed_by_others(model, arguments) or not (cache is None or hasattr(cache, "get_seq_length")):
             return False
-        known = implementation in ("sdpa", "eager", "flex_attention") or "flash" in implementation
-        if neighbours.one_packs_for_itself(model, arguments):
-            return False
+        known = attention.is_known(implementation)
         if torch.compiler.is_compiling():
             return known and all(getattr(self.module, site.name) is site.ours for site in self.helpers)
         if not known or ("flash" in implementation and not attention.is_stock_flash(self.table.get(implementation))):
@@ -110,7 +113,7 @@ class _Entry:
         batch, run = handoff.batch, functools.partial(original, model)
         checked = batch.was_read and batch.packed and handoff.mask_is_plain
         if checked and model in self.must_unpack:
-            return unpacking.run(run, arguments, batch)
+            return unpacking.run(model, run, arguments, batch)
         mask = handoff if handoff.mask_is_plain else handoff.mask
         output = run(**{**arguments, "attention_mask": mask, KEYWORD: handoff})
         if batch.was_read and batch.packed and not _all_signed(model, handoff):
@@ -120,7 +123,7 @@ class _Entry:
             self.ledger.note(f"packed rows are unpacked where {cause}")
             self.must_unpack.add(model)
             del output
-            return unpacking.run(run, arguments, batch)
+            return unpacking.run(model, run, arguments, batch)
         for kind, message in handoff.repairs.items():
             _notices.repaired(kind, message)
         return output

@@ -26,7 +26,8 @@ _FORGET_EVERYTHING = -30.0
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     assert family.linear_attention is not None
     mixer = source.Forward(module, family.class_name(family.linear_attention))
-    decoder = source.Forward(module, family.class_name("{}DecoderLayer"))
+    layers = (name for name, each in vars(module).items() if name.endswith("DecoderLayer") and isinstance(each, type))
+    decoder = next(each for name in layers if "linear_attn" in (each := source.Forward(module, name)).names)
     if releases.keeps_kernels_on_the_layer(mixer.names):
         mixer.uses("causal_conv1d_fn")
         site = ledger.wrap(mixer.owner, "forward", _with_restarting_attributes)

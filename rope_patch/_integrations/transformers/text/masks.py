@@ -12,6 +12,7 @@ from rope_patch._patching.ledger import Function
 
 # Each causal mask builder, and whether it has a sliding window.
 CAUSAL_BUILDERS = {"create_causal_mask": False, "create_sliding_window_causal_mask": True}
+_OVERLAYS = ("or_mask_function", "and_mask_function", "block_sequence_ids")
 
 
 class VarlenMask:
@@ -36,14 +37,16 @@ def causal(build: Function, sliding: bool) -> Function:
         stock_cuts = handoff.mask is None and releases.cache_of(kwargs) is None and position_ids is not None
         if batch.was_read:
             _compare_with_stock(handoff, stock_cuts)
-        window = config.sliding_window if sliding and config.sliding_window < batch.length else None
+        window = config.sliding_window if sliding and (config.sliding_window or batch.length) < batch.length else None
         # Only the dense mask gives stock's values at right padding under a window.
-        if handoff.varlen is not None and (window is None or handoff.row_ends is None):
+        plainly_causal = all(kwargs.get(name) is None for name in _OVERLAYS)
+        fits = plainly_causal and (sliding or not handoff.varlen_needs_window)
+        if handoff.varlen is not None and fits and (window is None or handoff.row_ends is None):
             return VarlenMask(handoff, window)
         if handoff.as_stock:
             kwargs["position_ids"] = position_ids
         elif batch.packed or (stock_cuts and batch.unclear is not None):
-            kwargs["and_mask_function"] = _same_sample(handoff, stock_cuts)
+            kwargs["and_mask_function"] = _same_sample(handoff, stock_cuts, kwargs.get("and_mask_function"))
         handoff.built_masks.append(mask := build(*args, **kwargs))
         return mask
 
@@ -51,7 +54,7 @@ def causal(build: Function, sliding: bool) -> Function:
 
 
 def padding_only(build: Function) -> Function:
-    """For the builders of linear attention's mask, which says nothing of boundaries."""
+    """For the builders of masks that say nothing of boundaries, such as linear attention's."""
 
     def build_mask(*args: Any, **kwargs: Any) -> Any:
         return build(*[_plain(each) for each in args], **{name: _plain(each) for name, each in kwargs.items()})
@@ -91,7 +94,7 @@ def report_mixing(handoff: Handoff) -> None:
     )
 
 
-def _same_sample(handoff: Handoff, stock_cuts: bool) -> Callable[..., Tensor]:
+def _same_sample(handoff: Handoff, stock_cuts: bool, also: Function | None) -> Callable[..., Tensor]:
     batch, sample = handoff.batch, handoff.number_samples()
     past, last = batch.past, batch.length - 1
     # Cached tokens belong to a row's first sample. One that restarts above 0 follows them too, as in prefix tuning.
@@ -106,6 +109,7 @@ def _same_sample(handoff: Handoff, stock_cuts: bool) -> Callable[..., Tensor]:
         # Keys outside this batch are in the cache, or are a static cache's empty slots, which causality hides.
         query_column, key_column = (query - past).clamp(0, last), (key - past).clamp(0, last)
         same = sample[row, query_column] == sample[row, key_column]
-        return torch.where(key < past, follows_cache[row, query_column], same)
+        same = torch.where(key < past, follows_cache[row, query_column], same)
+        return same if also is None else same & also(row, head, query, key)
 
     return allowed

@@ -13,18 +13,25 @@ from rope_patch._integrations import neighbours
 from rope_patch._integrations.transformers import releases, source
 from rope_patch._integrations.transformers.handoff import Handoff
 from rope_patch._integrations.transformers.text import attention, linear_attention
-from rope_patch._patching import Ledger, NotNeeded
+from rope_patch._patching import Ledger, NotNeeded, Unsupported
 from rope_patch._patching.engine import engine
 from rope_patch._registry import Family
 from rope_patch._tracing import is_traced
 from rope_patch.ops import _varlen
+
+# A soft cap is looked for in each layer, since most configs leave it off.
+_OPTIONS_OF_PLAIN_ATTENTION = frozenset(
+    {"attention_mask", "dropout", "scaling", "sliding_window", "position_ids", "output_attentions", "softcap"}
+)
 
 
 def install_varlen(family: Family, module: ModuleType, ledger: Ledger) -> None:
     """Changes nothing: that the patch is active is what lets `choose` take the kernel."""
     forward = source.Forward(module, family.class_name(family.attention))
     forward.uses(attention.TABLE)
-    forward.must_only_pass_on("attention_mask")
+    forward.must_only_pass_on("attention_mask", to="attention_interface")
+    if unknown := forward.keywords_to("attention_interface") - _OPTIONS_OF_PLAIN_ATTENTION:
+        raise Unsupported(f"{forward.label} gives its attention {', '.join(sorted(unknown))}, which the kernel lacks")
     if not _varlen.find_kernel():
         raise NotNeeded(f"torch {torch.__version__} has no usable varlen attention, so sdpa is kept")
 
@@ -92,14 +99,22 @@ def _try_varlen(module: ModuleType, table: Any, model: Any, arguments: Arguments
         return
     if batch.real is not None and not batch.real.any():
         return
-    layers = [layer.self_attn for layer in model.layers if hasattr(layer, "self_attn")]
-    if (obstacle := _obstacle(module, table, model, arguments, layers)) is not None:
-        if batch.was_read:
-            ledger.note(f"sdpa is kept {obstacle}")
+    if not (layers := [layer.self_attn for layer in model.layers if getattr(layer, "self_attn", None) is not None]):
         return
+    obstacles = [_obstacle(module, table, model, arguments, layers)] * len(layers)
+    obstacles = obstacles if any(obstacles) else [attention.varlen_obstacle(layer) for layer in layers]
+    for obstacle in dict.fromkeys(filter(None, obstacles)) if batch.was_read else ():
+        ledger.note(f"sdpa is kept {obstacle}")
+    if any(obstacles):
+        # Layers of one kind share a mask. Gemma 4's sliding layers fit the kernel, and its wide global ones do not.
+        kinds = getattr(model.config, "layer_types", None) or ()
+        sliding = [each for kind, each in zip(kinds, obstacles, strict=False) if kind == "sliding_attention"]
+        if len(kinds) != len(layers) or not sliding or any(sliding):
+            return
+        handoff.varlen_needs_window = True
     samples, heads = batch.segments(), model.config.num_attention_heads
     assert samples is not None
-    shape = heads, max(map(attention.head_dim, layers), default=1), batch.device
+    shape = heads, max(map(attention.head_dim, layers)), batch.device
     if not batch.was_read:
         fits = _varlen.one_call_takes(batch.rows * batch.length, len(samples.cu_seqlens) - 1, *shape[:2])
         handoff.varlen = _varlen.Work(samples) if fits else None
@@ -124,4 +139,4 @@ def _obstacle(module: ModuleType, table: Any, model: Any, arguments: Arguments, 
     causal = all(getattr(owner, "is_causal", True) for owner in (model.config, *layers))
     if not causal or arguments.get("is_causal") is False:
         return "for attention that is not causal"
-    return next(filter(None, map(attention.varlen_obstacle, layers)), None)
+    return None

@@ -1,0 +1,90 @@
+"""Says what a model gets, and names the repairs that it does not."""
+
+from typing import Any
+
+import torch
+
+from rope_patch import _notices
+from rope_patch._integrations.transformers import backbones
+from rope_patch._integrations.transformers.text import fallback
+from rope_patch._patching import origin
+from rope_patch._patching.engine import engine
+from rope_patch._patching.report import Coverage
+from rope_patch._registry import PROVED, Family, all_families, modeling
+
+
+def of(model: torch.nn.Module) -> Coverage:
+    outermost = next(filter(backbones.is_model, model.modules()), None)
+    texts = [each for each in backbones.inside(model) if backbones.is_causal(each, outermost)]
+    families = [family for text in texts if (family := _family_of(text)) is not None]
+    name, gaps = type(model if outermost is None else outermost).__name__, []
+    if not texts:
+        return Coverage(
+            name,
+            (),
+            "left to the model",
+            ("it holds no causal text model of transformers, so nothing of it is patched",),
+        )
+    packing = _packing(texts[0])
+    if any(hasattr(type(each), "get_rope_index") for each in model.modules()) and not any(
+        each.media for each in families
+    ):
+        gaps.append("the positions of its images and videos are transformers' own, and are not checked")
+    rotates = any("Rotary" in type(each).__name__ for text in texts for each in text.modules())
+    if (
+        rotates
+        and not families
+        and backbones.own_class(texts[0]).__module__
+        != modeling(_folder(texts[0]) if _folder(texts[0]) in PROVED else "")
+    ):
+        gaps.append("its rotary frequencies are not kept in fp32 or checked against its config, and it gets no kernels")
+    return Coverage(name, tuple(family.name for family in families), packing, tuple(gaps))
+
+
+def is_wanted(text_model: Any) -> bool:
+    chosen = engine.settings.families
+    return chosen is None or getattr(_family_of(text_model), "name", _folder(text_model)) in chosen
+
+
+def say_what_is_missing(model: Any) -> None:
+    texts = [each for each in backbones.inside(model) if backbones.is_causal(each, model)]
+    if texts and is_wanted(texts[0]) and (found := of(model)).not_covered:
+        _notices.say_once(
+            f"coverage {type(texts[0]).__name__}",
+            f"{found.name} is not fully covered: {'; '.join(found.not_covered)}. Packed samples are {found.packing}. "
+            "If its code follows a known family's, rope_patch.register_family tries the rest on it.",
+        )
+
+
+def say_if_compiled_without_packing(model_class: Any) -> None:
+    """Runs while the call is being traced, and leaves nothing in the graph."""
+    module, chosen = origin(model_class.forward), engine.settings.families
+    unprotected = ("packing", module) not in engine.active and "packing" not in engine.settings.skip
+    wraps_another = model_class.can_generate() or getattr(model_class.config_class, "sub_configs", None)
+    if unprotected and chosen is None and not wraps_another:
+        _notices.say_once(
+            f"compiled {module}",
+            f"under torch.compile, packed samples are not kept apart in {model_class.__name__}. If you pack, call "
+            "rope_patch.apply(model) before you compile, and if this is said again, compile its layers one by one.",
+            while_tracing=True,
+        )
+
+
+say_if_compiled_without_packing._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _packing(text_model: Any) -> str:
+    if fallback.packs_by_masks(text_model):
+        return "kept apart in their row"
+    unpacks = ("packing", "transformers.modeling_utils") in engine.active and is_wanted(text_model)
+    return "each run in a row of their own" if unpacks else "left to the model"
+
+
+def _family_of(text_model: Any) -> Family | None:
+    homes = {origin(vars(each)["forward"]) for each in type(text_model).__mro__ if "forward" in vars(each)}
+    homes.update(each.__module__ for each in type(text_model).__mro__)
+    return next((family for family in all_families() if family.module in homes), None)
+
+
+def _folder(text_model: Any) -> str:
+    return backbones.own_class(text_model).__module__.rpartition(".modeling_")[2]
