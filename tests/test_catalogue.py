@@ -27,21 +27,21 @@ def test_script_fails_on_stock_and_passes_with_the_plugin(page, tmp_path, monkey
     runpy.run_path(str(page.script), run_name="__main__")
 
 
-# These make a run faster, warn, or carry other patches. They mend no fault, and so have no page.
+# These make a run faster, warn, or carry other patches. They mend no fault, and so need no page.
 NO_FAULT = {
     "rope", "qk_norm_rope", "vision_rope", "varlen_packing", "varlen_padding", "varlen_vision", "unsloth_kernels",
     "length_warning", "trainer_logs", "unsloth_loader", "device_map_hooks", "other_architectures",
 }  # fmt: skip
 
 
-def test_the_pages_the_patches_and_the_doctor_are_in_step():
-    pages = {page.folder.name: tuple(page.patches) for page in catalogue.pages()}
-    assert pages == {fault.name: fault.patches for fault in faults.FAULTS}
+def test_the_pages_name_real_patches_and_every_patch_that_mends_a_fault():
     registered = {patch.name for patch in all_patches(FAMILIES.values())}
-    assert {name for names in pages.values() for name in names} == registered - NO_FAULT
-    assert registered > NO_FAULT
-    index = (catalogue.ROOT / "patches/README.md").read_text()
-    assert set(re.findall(r"\]\(([\w-]+)\)", index)) == pages.keys()
+    assert {name for page in catalogue.pages() for name in page.patches} | NO_FAULT == registered
+
+
+def test_the_index_and_the_doctors_data_are_those_of_the_pages():
+    for path, text in catalogue.generated().items():
+        assert path.read_text(encoding="utf-8") == text, "run `python -m tests.support.catalogue`"
 
 
 def pins(stack):

@@ -15,6 +15,7 @@ def test_the_wheel_holds_the_package_alone_and_runs_anywhere(tmp_path):
     packed = set(zipfile.ZipFile(wheel).namelist())
     assert {name.split("/")[0] for name in packed} == {"rope_patch", f"rope_patch-{rope_patch.__version__}.dist-info"}
     assert packed >= {path.relative_to(source).as_posix() for path in (source / "rope_patch").rglob("*.py")}
+    assert "rope_patch/_cli/faults.json" in packed
 
     process.python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
     (tmp_path / "where.py").write_text("import rope_patch; print(rope_patch.__file__, rope_patch.status().applied)")
