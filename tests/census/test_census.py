@@ -69,5 +69,5 @@ def test_each_form_of_rotation_on_the_real_kernels(name, kernel, triton_backend)
     expected = together(model, batch)
     rope_patch.apply(strict=True)
     with count_launches() as launches:
-        assert_same(together(model, batch), expected)
+        assert_same(together(model, batch), expected, trial.BOUND)
     assert launches[kernel]

@@ -18,6 +18,8 @@ from tests.census.models import build
 from tests.support.stack import DEVICE
 
 SAMPLES = random_samples(9, 1, 3, 11)
+# In fp32. Some architectures do not scale their attention scores, which makes much of a rounding.
+BOUND = 2e-3
 ROUTES = {"packed samples": "masks", "unpacked samples": "unpacked"}
 
 
@@ -112,11 +114,11 @@ def run(name):
         if DEVICE == "cpu":
             expect("unpacked", lambda: _scored(model, padded, use_cache=False), as_rows, 1e-6)
         for case, (batch, options) in cases.items():
-            expect(f"packed with {case}", lambda: _scored(model, batch, **options), alone, 2e-3)  # noqa: B023
+            expect(f"packed with {case}", lambda: _scored(model, batch, **options), alone, BOUND)  # noqa: B023
         routes = [ROUTES[kind] for kind in rope_patch.status().repairs if kind in ROUTES]
         with counted_kernels() as kernels, pytest.MonkeyPatch.context() as patch:
             varlen = watch_varlen(patch)
-            expect("fast paths", lambda: _scored(model, row, use_cache=False), alone, 2e-3)
+            expect("fast paths", lambda: _scored(model, row, use_cache=False), alone, BOUND)
             if in_bf16 is not None and (kernels or varlen):
                 # Stock's own distance from fp32 says how much is rounding.
                 logits = lambda each: {"logits": each["logits"]}  # noqa: E731
