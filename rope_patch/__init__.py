@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rope_patch._api import apply, register_family, revert, status
+from rope_patch._api import apply, each_token_once, register_family, revert, status
 from rope_patch._errors import RopePatchError
 
 if TYPE_CHECKING:
@@ -12,7 +12,17 @@ if TYPE_CHECKING:
     from rope_patch._callback import RopePatchCallback
 
 __version__ = "0.1.0"
-__all__ = ["RopePatchCallback", "RopePatchError", "apply", "ops", "register_family", "revert", "split_batch", "status"]
+__all__ = [
+    "RopePatchCallback",
+    "RopePatchError",
+    "apply",
+    "each_token_once",
+    "ops",
+    "register_family",
+    "revert",
+    "split_batch",
+    "status",
+]
 
 # Loaded on first use. The callback needs transformers, which Unsloth wants to be the first to import.
 _LAZY = {

@@ -1,12 +1,13 @@
 """The public functions: check the arguments, then hand over to the engine."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Literal
 
 import torch
 
-from rope_patch import _backend, _notices
+from rope_patch import _backend, _hints, _notices
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations import all_patches, unsloth
 from rope_patch._integrations.transformers import architectures, config, coverage
@@ -83,6 +84,17 @@ def revert() -> None:
 def status() -> Report:
     """Report what is patched at this moment."""
     return Report(engine.applied, _backend.describe(), engine.entries(), _notices.repair_counts())
+
+
+def each_token_once() -> AbstractContextManager[None]:
+    """Within this block, rows that begin alike compute that beginning once, and padding is not computed.
+
+    For a loop of your own; the trainers switch it on themselves. Hidden states at the padding are zeros, and no cache
+    is returned.
+    """
+    if not engine.applied:
+        raise RopePatchError("each_token_once() needs the plugin: call rope_patch.apply() first.")
+    return _hints.given(share=True, drop=True)
 
 
 def register_family(name: str, *, like: str, prefix: str, module: str | None = None) -> None:

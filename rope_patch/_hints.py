@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,14 @@ from typing import Any
 class Hints:
     # The tokens from this column on were generated, so any placeholders there may be plain text.
     prompt_columns: int | None = None
+    # Whether a beginning that rows share may be computed once, and whether padding may be left out.
+    share: bool = False
+    drop: bool = False
+    # What the loss will be taken against, and by how many columns that is ahead of the outputs.
+    labels: Any = None
+    label_shift: int = 1
+    # The outermost model of the call, while one of the two savings is on.
+    model: Any = None
 
 
 class _Local(threading.local):
@@ -22,6 +30,13 @@ _local = _Local()
 
 def current() -> Hints:
     return _local.hints
+
+
+def labels_in(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    for name, shift in (("shift_labels", 0), ("labels", 1)):
+        if arguments.get(name) is not None:
+            return {"labels": arguments[name], "label_shift": shift}
+    return {}
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from rope_patch._batch.media import MODALITIES, SECONDS, Modality
 Arguments = Mapping[str, Any]
 
 TYPES = "mm_token_type_ids"
+IGNORED_LABEL = -100
 ENCODED = "mm_encoder_outputs"
 MEDIA_KEYS = (*(key for modality in MODALITIES for key in (modality.pixels, modality.grids)), SECONDS, ENCODED)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rope_patch import _hints
 from rope_patch._batch import samples
-from rope_patch._batch.arguments import TYPES, Arguments, has_plain_mask, tokens_of
+from rope_patch._batch.arguments import IGNORED_LABEL, TYPES, Arguments, has_mrope_ids, has_plain_mask, tokens_of
 from rope_patch._batch.host import Array, to_host
 from rope_patch._batch.media import MODALITIES, SECONDS, Modality, Scheme
 from rope_patch._batch.placement import place_media
@@ -48,7 +48,14 @@ class Batch:
     jumps: Tensor | None = None
     # The samples laid end to end, where a traced call brings them along.
     collated: Segments | None = None
+    # Whether the mask numbers its samples, and so holds more than zeros and ones.
+    numbered: bool = False
+    # True where a label follows, if the call may drop its padding and its labels are known.
+    scored: Tensor | None = None
+    # The ids, if the call has images or may share its prefixes.
     tokens: Tokens | None = None
+    # Whether tokens with equal ids, positions and images are equal.
+    comparable: bool = False
     grids: dict[Modality, Array] | None = None
     media: tuple[Placed, ...] = ()
 
@@ -61,6 +68,11 @@ class Batch:
             return self.starts
         real = torch.ones(self.rows, self.length, dtype=torch.bool, device="cpu") if self.real is None else self.real
         return real & (real.cumsum(1) == 1)
+
+    def counted_positions(self) -> Tensor:
+        """Positions that restart with each sample."""
+        counts = (torch.ones_like(self.first_tokens()) if self.real is None else self.real).cumsum(1)
+        return counts - (counts * self.first_tokens()).cummax(1).values
 
     def segments(self) -> Segments | None:
         return Segments.of(self.first_tokens(), self.real) if self.was_read else self.collated
@@ -94,17 +106,22 @@ def read(arguments: Arguments, past: Any = 0, scheme: Scheme | None = None, ids:
     """
     tokens = tokens_of(arguments)
     rows, length = tokens.shape[:2]
-    position_ids = arguments.get("position_ids")
+    position_ids: Any = arguments.get("position_ids")
     wanted: dict[str, Any] = {
         "past": past if isinstance(past, Tensor) else None,
         "mask": _padding_mask(arguments.get("attention_mask"), length, past),
-        "positions": position_ids if position_ids is None or position_ids.ndim == 2 else position_ids[0],
+        "positions": position_ids[0] if has_mrope_ids(arguments) and len(position_ids) != 3 else position_ids,
         **{side: _cu_seqlens(arguments, side) for side in ("cu_seq_lens_q", "cu_seq_lens_k") if length > 1},
     }
     was_read = scheme is not None or (length > 1 and not is_traced(tokens))
     if was_read:
         more = (TYPES, SECONDS, *(modality.grids for modality in MODALITIES)) if scheme else ()
-        wanted.update({key: arguments.get(key) for key in more}, ids=(tokens if ids is None else ids) if more else None)
+        hints = _hints.current()
+        # Rows with M-RoPE ids or embeddings of the caller's own may differ where their ids do not.
+        comparable = hints.share and tokens.ndim == 2 and not has_mrope_ids(arguments)
+        wanted.update({key: arguments.get(key) for key in more})
+        wanted["ids"] = (tokens if ids is None else ids) if more or comparable else None
+        wanted["labels"] = hints.labels if hints.drop and getattr(hints.labels, "shape", ()) == (rows, length) else None
         host = dict(zip(wanted, to_host(list(wanted.values())), strict=True))
         past = past if host["past"] is None else int(host["past"])
         wanted = {key: torch.from_numpy(host[key]) for key in host if key not in more and host[key] is not None}
@@ -114,15 +131,18 @@ def read(arguments: Arguments, past: Any = 0, scheme: Scheme | None = None, ids:
     real, past_padding = _real_tokens(wanted.get("mask"), rows, length, past, checked=scheme is not None)
     real = None if real is None or (was_read and real.numpy().all()) else real
     facts: dict[str, Any] = {}
-    if "positions" in wanted or "cu_seq_lens_q" in wanted:
-        facts = _boundaries(arguments, wanted, real, past, was_read)
+    numbers = _sample_numbers(wanted["mask"], length) if was_read and "mask" in wanted else None
+    if "positions" in wanted or "cu_seq_lens_q" in wanted or numbers is not None:
+        facts = _boundaries(arguments, wanted, numbers, real, past, was_read)
+    if "labels" in wanted:
+        labelled = wanted["labels"][:, hints.label_shift :] != IGNORED_LABEL
+        facts["scored"] = torch.nn.functional.pad(labelled, (0, hints.label_shift))
+    if "ids" in wanted:
+        on_host = Tokens(host["ids"], None if real is None else real.numpy(), host.get(TYPES), hints.prompt_columns)
+        facts.update(tokens=on_host, comparable=comparable)
     if scheme is not None:
-        on_host = Tokens(
-            host["ids"], None if real is None else real.numpy(), host[TYPES], _hints.current().prompt_columns
-        )
         grids = {modality: host[modality.grids] for modality in MODALITIES if host[modality.grids] is not None}
-        media = place_media(arguments, on_host, grids, host[SECONDS], scheme, past)
-        facts.update(tokens=on_host, grids=grids, media=media)
+        facts.update(grids=grids, media=place_media(arguments, on_host, grids, host[SECONDS], scheme, past))
     return Batch(rows, length, tokens.device, was_read, past, real, past_padding, **facts)
 
 
@@ -159,6 +179,15 @@ def _real_tokens(
     return real[:, columns[:length] + first], (~real & (columns < first)).sum(1, keepdim=True)
 
 
+def _sample_numbers(mask: Tensor, length: int) -> Tensor | None:
+    """A mask such as ``1 1 2 2 0``, which some frameworks make for packed rows."""
+    values = mask.numpy()[:, -length:]
+    if values.dtype == bool or values.max(initial=0) <= 1:
+        return None
+    rises = ((values == np.maximum.accumulate(values, 1)) | (values == 0)).all() and (values % 1 == 0).all()
+    return torch.from_numpy(values.astype(np.int64)) if rises else None
+
+
 def _cu_seqlens(arguments: Arguments, name: str) -> Tensor | None:
     value = arguments.get(name)
     if value is None or (isinstance(value, Tensor) and value.ndim == 1 and not value.is_floating_point()):
@@ -171,14 +200,19 @@ def _cu_seqlens(arguments: Arguments, name: str) -> Tensor | None:
 
 
 def _boundaries(
-    arguments: Arguments, values: dict[str, Tensor], real: Tensor | None, past: Any, was_read: bool
+    arguments: Arguments,
+    values: dict[str, Tensor],
+    numbers: Tensor | None,
+    real: Tensor | None,
+    past: Any,
+    was_read: bool,
 ) -> dict[str, Any]:
     rows, length = tokens_of(arguments).shape[:2]
     positions = jumps = starts = unclear = collated = None
-    if (first_row := values.get("positions")) is not None:
-        first_row, shape = first_row.expand(rows, length), arguments["position_ids"].shape
-        # Of (text, t, h, w), the last three stand still and fall back within an image, so they never count.
-        positions = first_row if len(shape) == 2 or shape[0] == 4 else None
+    if (given := values.get("positions")) is not None:
+        # Of (text, t, h, w), only the first was fetched: the others stand still and fall back within an image.
+        first_row = (given if given.ndim == 2 else given[0]).expand(rows, length)
+        positions = first_row if arguments["position_ids"].ndim == 2 or len(arguments["position_ids"]) == 4 else None
         if length == 1:
             return {"positions": positions}
         jumps = torch.nn.functional.pad(first_row.diff() != 1, (1, 0))
@@ -197,8 +231,14 @@ def _boundaries(
     elif positions is not None and jumps is not None:
         starts, unclear = samples.starts_from_positions(positions, real)
         unclear = None if was_read and not unclear.any() else unclear
+    elif given is not None and given.ndim == 3 and jumps is not None and was_read:
+        starts = samples.starts_from_mrope(given.expand(3, rows, length), real)
+    if numbers is not None and cu_seqlens is None:
+        by_number = samples.starts_from_numbers(numbers.expand(rows, length), real)
+        starts, unclear = by_number if starts is None else by_number | starts, None
     packed = starts is not None and (not was_read or bool((np.count_nonzero(starts.numpy(), axis=1) > 1).any()))
-    return dict(positions=positions, jumps=jumps, starts=starts, unclear=unclear, collated=collated, packed=packed)  # noqa: C408
+    found = {"positions": positions, "jumps": jumps, "starts": starts, "unclear": unclear, "collated": collated}
+    return {**found, "packed": packed, "numbered": numbers is not None}
 
 
 def _checked(queries: Tensor, keys: Tensor | None, real: Tensor | None, rows: int, length: int) -> Tensor:

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rope_patch._batch.arguments import Arguments
+from rope_patch._batch.arguments import IGNORED_LABEL, Arguments
 from rope_patch._batch.record import Batch
 from rope_patch._batch.segments import Segments
-
-_IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)
@@ -61,14 +60,21 @@ def select(arguments: Arguments, batch: Batch, rows: Rows) -> dict[str, Any]:
             chosen[name] = value.flatten(0, 1)[sources.to(value.device)]
         if name in ("labels", "shift_labels", "visual_pos_masks"):
             padding = (~rows.real).to(value.device, non_blocking=True)
-            chosen[name] = chosen[name].masked_fill(padding, False if value.dtype is torch.bool else _IGNORED_LABEL)
+            chosen[name] = chosen[name].masked_fill(padding, False if value.dtype is torch.bool else IGNORED_LABEL)
     if (visual := arguments.get("visual_pos_masks")) is not None:
         # DeepStack has a feature for each visual token, in their order.
-        kept = (visual.flatten().cumsum(0) - 1)[sources.to(visual.device)[chosen["visual_pos_masks"]]]
+        kept = (visual.flatten().cumsum(0) - 1)[_visual_sources(batch, rows, chosen["visual_pos_masks"])]
         chosen["deepstack_visual_embeds"] = [
             each[kept.to(each.device)] for each in arguments["deepstack_visual_embeds"]
         ]
     return chosen
+
+
+def _visual_sources(batch: Batch, rows: Rows, chosen: Tensor) -> Tensor:
+    if not batch.media:
+        return rows.sources.to(chosen.device)[chosen]
+    slots = torch.from_numpy(np.logical_or.reduce([placed.slots for placed in batch.media])).flatten()
+    return rows.sources[slots[rows.sources] & rows.real].to(chosen.device, non_blocking=True)
 
 
 def select_mask(mask: Any, batch: Batch, rows: Rows) -> Any:
@@ -105,4 +111,5 @@ def restore(outputs: Sequence[Any], parts: Sequence[Rows], places: Tensor, batch
 
 def _spread(parts: Sequence[Tensor], places: Tensor) -> Tensor:
     tokens = torch.cat([parts[0].new_zeros(1, *parts[0].shape[1:]), *parts])
-    return tokens.index_select(0, places.to(tokens.device))
+    # Its gradient, unlike that of an index, is summed in fp32 and passes over the padding.
+    return torch.nn.functional.embedding(places.to(tokens.device), tokens.flatten(1), 0).view(-1, *tokens.shape[1:])

@@ -33,6 +33,14 @@ def starts_from_positions(position_ids: Tensor, real: Tensor | None = None) -> t
     return (real & ~follows) | (restarts & ~unclear), unclear
 
 
+def starts_from_mrope(position_ids: Tensor, real: Tensor | None) -> Tensor:
+    """The same from ``[3, batch, seq]``. Where time, height and width agree, they rise as text positions do."""
+    real = torch.ones_like(position_ids[0], dtype=torch.bool) if real is None else real
+    level = real & (position_ids == position_ids[0]).all(0)
+    restarts = starts_from_positions(position_ids[0], level)[0] & (level.cumsum(1) > 1) & (position_ids[0] == 0)
+    return restarts | (real & (real.cumsum(1) == 1))
+
+
 def has_later_samples(position_ids: Tensor) -> bool:
     """Whether a row is packed, not counting samples of one token, which is how padding without a mask reads."""
     starts = starts_from_positions(position_ids)[0]

@@ -5,12 +5,14 @@ from types import ModuleType
 from typing import Any
 
 import torch.distributed as dist
+from torch.nn.modules import module as torch_modules
 
 from rope_patch._batch.arguments import Arguments
 from rope_patch._patching import Ledger, origin
 
 # Libraries whose hooks and wrappers move, shard or record tensors, and pass on what they do not know.
-_PLUMBING = ("torch.", "transformers.", "accelerate.hooks", "deepspeed.runtime.zero")
+_PLUMBING = ("torch.", "transformers.", "accelerate.hooks", "deepspeed.runtime.zero", "peft.", "unsloth")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 _packers: list[Callable[[Any, Arguments], bool]] = []
 
@@ -33,6 +35,21 @@ def may_read_the_mask(layers: Iterable[Any], module: ModuleType) -> bool:
             if not origin(layer._forward_pre_hooks.get(key) or layer._forward_hooks[key]).startswith(_PLUMBING):
                 return True
     return any(not origin(forward).startswith((module.__name__, "torch.")) for forward in forwards)
+
+
+def foreign_hook(model: Any) -> str | None:
+    """The module of a hook that may depend on how the tokens are arranged. Those in a tower see whole images anyway."""
+    hooks = [*torch_modules._global_forward_hooks.values(), *torch_modules._global_forward_pre_hooks.values()]
+    # By hand, since `modules` takes milliseconds on a large model with adapters.
+    waiting = [model]
+    for module in waiting:
+        state = vars(module)
+        waiting += [child for name, child in state["_modules"].items() if child is not None and name != "visual"]
+        for kind in _HOOKS:
+            if state[kind]:
+                hooks += state[kind].values()
+    # Tensor parallelism may divide the tokens among the ranks.
+    return next((name for name in map(origin, hooks) if not name.startswith(_PLUMBING) or "parallel" in name), None)
 
 
 def is_compiled(layer: Any) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rope_patch._batch.segments import Segments
-from rope_patch.ops._gather import pad, unpad
+from rope_patch.ops._gather import Repeat, pad, unpad
 
 _MODULE = "torch.nn.attention.varlen"
 # The kernel gives each segment one index along a 16-bit axis of its launch grid.
@@ -32,6 +32,8 @@ class Work:
         self.keys = queries if keys is None else keys
         # None where one call takes it all.
         self.cuts = cuts
+        # For keys that several segments share, in place of their indices.
+        self.repeat: Repeat | None = None
 
     @classmethod
     def of(cls, queries: Segments, keys: Segments, heads: int, head_dim: int, device: torch.device) -> "Work | None":
@@ -76,7 +78,7 @@ def attend(
     batch, heads, length, head = query.shape
     dtype, width = compute_dtype(query.device, query.dtype), value.shape[-1]
     query, key, value = (states.to(dtype).transpose(1, 2).flatten(0, 1) for states in (query, key, value))
-    key, value = unpad(key, work.keys.indices), unpad(value, work.keys.indices)
+    key, value = (work.repeat(each) if work.repeat else unpad(each, work.keys.indices) for each in (key, value))
     if width < head:
         # Latent attention has narrower values than keys. Zero channels in give zero channels out.
         value = torch.nn.functional.pad(value, (0, head - width))

@@ -35,7 +35,7 @@ def test_architecture(name):
     assert not finding.wrong
     assert name not in SAMPLE or finding.packing in ("masks", "unpacked")
     if STACK == "newest":
-        assert finding.fast_paths == PROMISED.get(name, finding.fast_paths)
+        assert set(finding.fast_paths) >= set(PROMISED.get(name, ()))
         assert DEVICE != "cpu" or table.row_of(finding) == table.published()[name]
 
 

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import rope_patch
+from rope_patch import _savings
 from rope_patch.ops import _dispatch
 from tests.boundaries.kernels import watch_varlen
 from tests.boundaries.samples import PAD, errors, pack, random_samples, scores, without
@@ -18,6 +19,8 @@ from tests.census.models import build
 from tests.support.stack import DEVICE
 
 SAMPLES = random_samples(9, 1, 3, 11)
+# Padded on both sides, with a beginning in common.
+ALIKE = without(pack([SAMPLES[0], SAMPLES[2]], [SAMPLES[0], SAMPLES[3]], [SAMPLES[2]], left=2), "position_ids")
 # In fp32. Some architectures do not scale their attention scores, which makes much of a rounding.
 BOUND = 2e-3
 ROUTES = {"packed samples": "masks", "unpacked samples": "unpacked"}
@@ -82,6 +85,7 @@ def run(name):
     try:
         model = build(name).to(DEVICE)
         alone, as_rows = _alone(model), _scored(model, padded, use_cache=False)
+        alike = _scored(model, ALIKE, use_cache=False)
     except Exception as error:
         return Finding(f"stock fails with {type(error).__name__}")
     rounded = build(name).to(DEVICE)
@@ -119,6 +123,10 @@ def run(name):
         with counted_kernels() as kernels, pytest.MonkeyPatch.context() as patch:
             varlen = watch_varlen(patch)
             expect("fast paths", lambda: _scored(model, row, use_cache=False), alone, BOUND)
+            saved = _savings.tokens.copy()
+            with rope_patch.each_token_once():
+                expect("each token once", lambda: _scored(model, ALIKE, use_cache=False), alike, BOUND)
+            once = ["once"] * bool(_savings.share_saved(saved))
             if in_bf16 is not None and (kernels or varlen):
                 # Stock's own distance from fp32 says how much is rounding.
                 logits = lambda each: {"logits": each["logits"]}  # noqa: E731
@@ -127,4 +135,4 @@ def run(name):
     rope_patch.revert()
     if any("cannot be unpacked" in notice for notice in said):
         return Finding("notice", wrong=[each for each in wrong if not each.startswith(("packed", "fast"))])
-    return Finding(max(routes, default="unpatched"), [*sorted(kernels), *["varlen"] * bool(varlen)], wrong)
+    return Finding(max(routes, default="unpatched"), [*sorted(kernels), *["varlen"] * bool(varlen), *once], wrong)

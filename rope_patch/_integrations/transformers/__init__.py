@@ -7,7 +7,7 @@ from rope_patch._integrations.transformers import architectures, logs, proof
 from rope_patch._integrations.transformers.config import config_keys, dynamic, length, precision
 from rope_patch._integrations.transformers.rotary import functions, fusion
 from rope_patch._integrations.transformers.text import entry as text_entry
-from rope_patch._integrations.transformers.text import fallback, linear_attention, routes
+from rope_patch._integrations.transformers.text import fallback, linear_attention, once, recurrent_cache, routes
 from rope_patch._integrations.transformers.vision import cache, processor, tower
 from rope_patch._integrations.transformers.vision import entry as vision_entry
 from rope_patch._patching import Patch
@@ -26,6 +26,8 @@ _FOR_EACH_FAMILY = (
     ("packing", "packs_by_masks", text_entry.install, ()),
     ("varlen_packing", "attention", routes.install_varlen, ("packing",)),
     ("varlen_padding", "attention", routes.install_varlen, ("packing",)),
+    (once.SHARING, "rotary", once.install, ("packing",)),
+    (once.DROPPING, "rotary", once.install, ("packing",)),
     ("linear_attention_packing", "linear_attention", linear_attention.install, ("packing",)),
     ("linear_attention_padding", "linear_attention", linear_attention.install_padding, ()),
     ("varlen_vision", "media", tower.install, ()),
@@ -52,6 +54,7 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
     yield Patch("packing", _ALL_MODELS, fallback.install, requires=("other_architectures",))
     yield Patch("other_architectures", "peft.tuners.tuners_utils", architectures.install_for_peft)
     yield Patch("config_keys", "transformers.configuration_utils", config_keys.install)
+    yield Patch("linear_attention_packing", "transformers.cache_utils", recurrent_cache.install)
     yield Patch("trainer_logs", "transformers.trainer", logs.install)
     yield Patch("multimodal_positions", "transformers.cache_utils", cache.install, serves=with_vision(families))
     yield from processor.patches(families)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from rope_patch import _hints
 from rope_patch._integrations.transformers import backbones, coverage
 from rope_patch._integrations.transformers.rotary.functions import LATENT, TEXT
 from rope_patch._integrations.transformers.text import fallback
@@ -102,8 +103,10 @@ def _called(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterat
         coverage.say_what_is_missing(model)
     names = list(inspect.signature(model.forward).parameters) if len(args) > 1 else ["input_ids"]
     _outermost.model, _outermost.arguments = model, {**dict(zip(names, args, strict=False)), **kwargs}
+    saving = (hints := _hints.current()).share or hints.drop
     try:
-        yield
+        with _hints.given(model=model, **_hints.labels_in(kwargs)) if saving else contextlib.nullcontext():
+            yield
     finally:
         _outermost.model = _outermost.arguments = None
 

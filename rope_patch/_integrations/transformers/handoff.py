@@ -4,13 +4,39 @@ import torch
 from torch import Tensor
 
 from rope_patch._batch.arguments import Arguments, has_plain_mask
+from rope_patch._batch.distinct import Distinct
+from rope_patch._batch.host import Array
+from rope_patch._batch.media import Modality
 from rope_patch._batch.record import Batch
 from rope_patch._batch.segments import Segments
+from rope_patch.ops._gather import Repeat, unpad
 from rope_patch.ops._varlen import Work
 
 # It travels in the call's own arguments, which checkpointing keeps for the backward pass. Mask builders are given no
 # keywords, so there it stands in for the mask.
 KEYWORD = "rope_patch_handoff"
+
+
+class Flat:
+    """Moves states between the one row of distinct tokens and the batch's own rows."""
+
+    def __init__(self, batch: Batch, distinct: Distinct) -> None:
+        self._batch, self._distinct = batch, distinct
+        self._indices: tuple[Repeat, Tensor] | None = None
+
+    def to_rows(self, states: Tensor) -> Tensor:
+        """``[1, tokens, ...]`` to ``[rows, length, ...]``. Padding that was dropped gets any token's states."""
+        return self._on_device()[0](states[0]).unflatten(0, (self._batch.rows, self._batch.length))
+
+    def from_rows(self, states: Tensor) -> Tensor:
+        return unpad(states.flatten(0, 1), self._on_device()[1])[None]
+
+    def _on_device(self) -> tuple[Repeat, Tensor]:
+        # Under the varlen kernel, no layer asks.
+        if self._indices is None:
+            batch, sources = self._batch, self._distinct.sources
+            self._indices = Repeat(self._distinct.places - 1, len(sources), batch.device), batch.on_device(sources)
+        return self._indices
 
 
 class Handoff:
@@ -20,6 +46,7 @@ class Handoff:
         self.batch = batch
         # The arguments that the batch describes.
         self.mask, self.position_ids = arguments.get("attention_mask"), arguments.get("position_ids")
+        self._arguments = {"attention_mask": self.mask, "position_ids": self.position_ids}
         self.mask_is_plain = has_plain_mask(arguments)
         # Whether the text model's entry has chosen how attention is to run. A tower may get the record before that.
         self.routed = False
@@ -31,12 +58,28 @@ class Handoff:
         # On the device, for linear attention: the first tokens of samples, and which sample of its row each is in.
         self.starts: Tensor | None = None
         self.sample: Tensor | None = None
+        self.most_in_a_row = 1
+        # Where linear attention is to pass over the padding: False there.
+        self.real: Tensor | None = None
+        # For each image or video, the first that equals it; and the flat row, where each token is run once.
+        self.same_as: dict[Modality, Array] = {}
+        self.flat: Flat | None = None
         self.built_masks: list[object] = []
         # Whether those are the very masks that stock would have built.
         self.as_stock = False
         self.receipts: list[str] = []
         # Announced by the entry, once the receipts show that they were made.
         self.repairs: dict[str, str] = {}
+
+    @property
+    def needs_receipts(self) -> bool:
+        return self.batch.packed or self.flat is not None
+
+    def for_a_pass(self) -> "Handoff":
+        """The same facts, with no route and no receipts."""
+        fresh = Handoff(self.batch, self._arguments)
+        fresh.same_as = self.same_as
+        return fresh
 
     def describes(self, arguments: Arguments) -> bool:
         """False if a hook has put other tensors in their place on the way down."""
@@ -56,4 +99,5 @@ class Handoff:
             self.starts = self.batch.on_device(self.batch.first_tokens())
             # Padding goes with a neighbour.
             self.sample = (self.starts.cumsum(1) - 1).clamp(min=0)
+            self.most_in_a_row = max(int(self.batch.first_tokens().sum(1).max()), 1) if self.batch.was_read else 1
         return self.sample

@@ -51,13 +51,30 @@ def past_length(arguments: Arguments) -> Any:
     return past.reshape(()).clone() if isinstance(past, Tensor) else past
 
 
+def resize_for_mask(arguments: dict[str, Any], rows: int, length: int) -> None:
+    """Make a mask builder's arguments those of a batch of this shape, with no cache."""
+    name = "inputs_embeds" if "inputs_embeds" in arguments else "input_embeds"
+    arguments[name] = arguments[name].new_empty(rows, length, 0)
+    if arguments.get("cache_position") is not None:
+        arguments["cache_position"] = torch.arange(length, device=arguments[name].device)
+
+
+def crop_leaves_state_behind(cache: Any) -> bool:
+    """Before 5.27, cropping a cache does not take linear attention's recurrent state back."""
+    layers = (layer for layer in getattr(cache, "layers", ()) if hasattr(layer, "recurrent_states"))
+    return any(not hasattr(layer, "recurrent_states_history") for layer in layers)
+
+
 def looks_up_eager(table: Any) -> bool:
     """Whether layers ask the table of attention functions for the eager one too."""
     return hasattr(table, "get_interface")
 
 
 def keeps_kernels_on_the_layer(names_in_forward: frozenset[str]) -> bool:
-    """Before 5.17, linear attention holds its convolution and recurrence as attributes, and takes no keywords."""
+    """Before 5.17, linear attention holds its convolution and recurrence as attributes, and takes no keywords.
+
+    Those releases also start from no state whenever a call has more than one token.
+    """
     return "chunk_gated_delta_rule" in names_in_forward
 
 

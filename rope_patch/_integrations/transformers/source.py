@@ -57,18 +57,21 @@ class Forward:
         if not self.passes_kwargs_to(callee):
             raise Unsupported(f"{self.label} no longer passes its keyword arguments to {callee}")
 
-    def must_only_pass_on(self, name: str, to: str | None = None) -> None:
+    def must_only_pass_on(self, name: str, *callees: str) -> None:
+        """It may be handed to these, and nothing may look into it."""
+
         def is_it(node: ast.AST) -> bool:
             return getattr(node, "id", None) == name
 
-        reads = any(isinstance(node, ast.Attribute | ast.Subscript) and is_it(node.value) for node in self.nodes)
-        if to is not None:
-            passed = [
-                each for call in self.calls_to(to) for each in (*call.args, *(word.value for word in call.keywords))
-            ]
-            reads = reads or sum(map(is_it, self.nodes)) != sum(map(is_it, passed))
-        if reads:
-            raise Unsupported(f"{self.label} now reads {name} itself")
+        for node in self.nodes:
+            if isinstance(node, ast.Call) and not _name(node.func).endswith((*callees, "isinstance")):
+                looks = any(map(is_it, (*node.args, *(word.value for word in node.keywords))))
+            elif isinstance(node, ast.BinOp):
+                looks = is_it(node.left) or is_it(node.right)
+            else:
+                looks = isinstance(node, ast.Attribute | ast.Subscript) and is_it(node.value)
+            if looks:
+                raise Unsupported(f"{self.label} now reads {name} itself")
 
 
 def _name(node: ast.AST) -> str:

@@ -59,7 +59,21 @@ class _Table(MutableMapping[str, Function]):
 
 
 def _routed(name: str, function: Function) -> Function:
-    return functools.partial(_flash if "flash" in name else _masked, function, name)
+    return functools.partial(_in_rows, _flash if "flash" in name else _masked, function, name)
+
+
+def _in_rows(route: Function, original: Function, name: str, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Where the model runs on one flat row and has no varlen kernel, attention gets the batch's own rows back."""
+    handoff: Handoff | None = kwargs.pop(KEYWORD, None)
+    handoff = handoff if handoff is not None and handoff.routed else None
+    if (
+        handoff is None
+        or handoff.flat is None
+        or isinstance(args[3] if args[3:] else kwargs.get("attention_mask"), masks.VarlenMask)
+    ):
+        return route(handoff, original, name, module, *args, **kwargs)
+    states = [handoff.flat.to_rows(each.transpose(1, 2)).transpose(1, 2) for each in args[:3]]
+    return handoff.flat.from_rows(route(handoff, original, name, module, *states, *args[3:], **kwargs)[0]), None
 
 
 def is_known(implementation: str) -> bool:
@@ -85,9 +99,9 @@ def is_stock_flash(function: Function) -> bool:
 
 
 def _masked(
-    original: Function, name: str, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
-) -> Any:
-    handoff: Handoff | None = kwargs.pop(KEYWORD, None)
+    handoff: Handoff | None, original: Function, name: str, module: Any, query: Tensor, key: Tensor, value: Tensor,
+    *args: Any, **kwargs: Any,
+) -> Any:  # fmt: skip
     mask = args[0] if args else kwargs.get("attention_mask")
     if isinstance(mask, masks.VarlenMask):
         handoff = mask.handoff
@@ -96,7 +110,7 @@ def _masked(
         return _varlen.attend(
             query, key, value, kwargs.get("scaling"), handoff.varlen, mask.window, handoff.row_ends
         ), None
-    if handoff is None or not handoff.routed or not handoff.batch.packed or torch.compiler.is_compiling():
+    if handoff is None or not handoff.needs_receipts or torch.compiler.is_compiling():
         return original(module, query, key, value, *args, **kwargs)
     if handoff.mask_is_plain and not _hides_as_much(mask, handoff.built_masks):
         handoff.sign("dropped")
@@ -111,7 +125,7 @@ def _masked(
 def _hides_as_much(mask: Any, built: list[Any]) -> bool:
     """Whether the mask that arrives is one of ours. Only one that a hook has edited costs a read."""
     if mask is None or any(mask is each for each in built):
-        return mask is not None
+        return any(mask is each for each in built)
 
     def hidden(each: Tensor) -> Tensor:
         return each < -1e3 if each.is_floating_point() else each == 0
@@ -135,12 +149,12 @@ class _SignsForMaskedSdpa(TorchFunctionMode):
 
 
 def _flash(
-    original: Function, name: str, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
-) -> Any:
-    handoff: Handoff | None = kwargs.pop(KEYWORD, None)
+    handoff: Handoff | None, original: Function, name: str, module: Any, query: Tensor, key: Tensor, value: Tensor,
+    *args: Any, **kwargs: Any,
+) -> Any:  # fmt: skip
     positions = kwargs.get("position_ids")
     mrope_rows = positions is not None and positions.ndim == 3
-    if handoff is None or not handoff.routed:
+    if handoff is None:
         # Decoding steps come this way.
         if mrope_rows and is_stock_flash(original):
             kwargs["position_ids"] = None
@@ -151,7 +165,7 @@ def _flash(
     mask = args[0] if args else kwargs.pop("attention_mask")
     # Stock follows cu_seq_lens, or else the positions of a single row, and neither when there is padding.
     stock_is_told = mask is None and kwargs.get("cu_seq_lens_q") is not None and kwargs.get("max_length_q") is not None
-    stock_reads_positions = mask is None and not stock_is_told and rows == 1 and positions is not None
+    stock_reads_positions = mask is None and not stock_is_told and rows == 1 and handoff.position_ids is not None
     if stock_reads_positions and mrope_rows:
         handoff.repairing(
             "flash attention",

@@ -18,7 +18,15 @@ from rope_patch._errors import RopePatchError
 from rope_patch._integrations import neighbours
 from rope_patch._integrations.transformers import releases, source
 from rope_patch._integrations.transformers.handoff import KEYWORD, Handoff
-from rope_patch._integrations.transformers.text import attention, masks, routes, unpacking
+from rope_patch._integrations.transformers.text import (
+    attention,
+    linear_attention,
+    masks,
+    once,
+    recurrent_cache,
+    routes,
+    unpacking,
+)
 from rope_patch._patching import Ledger, Unsupported, origin, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
@@ -31,7 +39,6 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     forward = source.Forward(module, family.class_name(family.text_model), *inputs)
     forward.uses("create_causal_mask")
     forward.uses("layers")
-    forward.must_only_pass_on("attention_mask")
     forward.must_pass_kwargs_to("layer")
     builders = {name for name in forward.names if re.fullmatch(r"(create|_update|_prepare)_\w*mask\w*", name)}
     # These get the plain mask. Should attention follow one of them, it does not sign, and the batch is unpacked.
@@ -39,6 +46,7 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     others[releases.RECURRENT_MASK_METHOD] = forward.owner
     if unknown := builders.difference(masks.CAUSAL_BUILDERS, others):
         raise Unsupported(f"{forward.label} builds a mask with {', '.join(sorted(unknown))}")
+    forward.must_only_pass_on("attention_mask", *builders, "layer", "mask_function")
     if not hasattr(sys.modules["transformers.masking_utils"], "TransformGetItemToIndex"):
         raise Unsupported(f"transformers cannot build a mask for packed samples on torch {torch.__version__}")
 
@@ -62,38 +70,41 @@ class _Entry:
     def __init__(self, module: ModuleType, table: Any, parameters: tuple[str, ...], ledger: Ledger) -> None:
         self.module, self.table, self.parameters, self.ledger = module, table, parameters, ledger
         self.helpers = [site for site in ledger.sites if site.owner is module]
-        # Models in which some layer has been seen not to use its boundaries.
-        self.must_unpack: weakref.WeakSet[Any] = weakref.WeakSet()
+        # Models in which some layer has been seen not to use what it was handed.
+        self.unproven: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def wrap(self, original: Function) -> Function:
         def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
             from_above = kwargs.pop(KEYWORD, None)
             arguments = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
-            handoff = self._handoff(model, arguments, from_above)
-            output = (
-                original(model, *args, **kwargs) if handoff is None else self._run(original, model, arguments, handoff)
+            handoff = self._read(model, arguments, from_above)
+            output: Any = (
+                None if handoff is None else self._run(functools.partial(original, model), model, arguments, handoff)
             )
+            handed_down = output is not None
+            output = output if handed_down else original(model, *args, **kwargs)
+            if handoff is not None and handoff.batch.was_read and linear_attention.is_in(model):
+                recurrent_cache.note(model, releases.cache_of(output), handoff.batch)
             if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-                _guard_backward(model, output, handoff is not None)
+                _guard_backward(model, output, handed_down)
             return output
 
         return forward
 
-    def _handoff(self, model: Any, arguments: dict[str, Any], from_above: Handoff | None) -> Handoff | None:
+    def _read(self, model: Any, arguments: dict[str, Any], from_above: Handoff | None) -> Handoff | None:
         tokens = tokens_of(arguments)
         if tokens is None or tokens.ndim < 2 or torch.jit.is_tracing() or tokens.numel() == 0:
             return None
+        recurrent_cache.check(releases.cache_of(arguments))
         if tokens.shape[1] == 1 and arguments.get("cu_seq_lens_q") is None:
             return None
-        if not self._is_ours(model, arguments) or not record.shapes_fit(arguments):
-            return None
-        if not routes.worth_reading(model, arguments):
+        if not (
+            self._is_ours(model, arguments) and record.shapes_fit(arguments) and routes.worth_reading(model, arguments)
+        ):
             return None
         if from_above is not None and from_above.describes(arguments):
-            batch = from_above.batch
-        else:
-            batch = record.read(arguments, releases.past_length(arguments))
-        return routes.choose(self.module, self.table, model, arguments, Handoff(batch, arguments))
+            return from_above.for_a_pass()
+        return Handoff(record.read(arguments, releases.past_length(arguments)), arguments)
 
     def _is_ours(self, model: Any, arguments: dict[str, Any]) -> bool:
         """False where other code decides what the positions mean, or would be handed a record that it cannot read."""
@@ -109,24 +120,41 @@ class _Entry:
             return False
         return all(site.in_effect() for site in self.helpers)
 
-    def _run(self, original: Function, model: Any, arguments: dict[str, Any], handoff: Handoff) -> Any:
-        batch, run = handoff.batch, functools.partial(original, model)
-        checked = batch.was_read and batch.packed and handoff.mask_is_plain
-        if checked and model in self.must_unpack:
+    def _run(self, run: Function, model: Any, arguments: dict[str, Any], handoff: Handoff) -> Any:
+        """None if the batch needs nothing of ours."""
+        batch = handoff.batch
+        unproven = batch.was_read and model in self.unproven
+        if unproven and batch.packed and handoff.mask_is_plain:
             return unpacking.run(model, run, arguments, batch)
-        mask = handoff if handoff.mask_is_plain else handoff.mask
-        output = run(**{**arguments, "attention_mask": mask, KEYWORD: handoff})
-        if batch.was_read and batch.packed and not _all_signed(model, handoff):
+        saves = not unproven and once.is_asked_for(arguments)
+        distinct = once.plan(self.module, model, arguments, handoff) if saves else None
+        if not routes.choose(self.module, self.table, model, arguments, handoff, distinct):
+            return None
+        inputs = arguments
+        if batch.packed and batch.was_read and handoff.position_ids is None and not batch.past:
+            inputs = {**inputs, "position_ids": batch.on_device(batch.counted_positions())}
+        inputs = inputs if distinct is None else once.flat_arguments(inputs, handoff, distinct)
+        output = run(
+            **{**inputs, "attention_mask": handoff if handoff.mask_is_plain else handoff.mask, KEYWORD: handoff}
+        )
+        if batch.was_read and handoff.needs_receipts and not _all_signed(model, handoff):
             cause = f"a layer of {type(model).__name__} was hooked or replaced, and did not use the batch's boundaries"
-            if not checked or neighbours.several_ranks():
+            if not _may_run_again(model, handoff):
                 return _unproven(output, handoff, cause)
-            self.ledger.note(f"packed rows are unpacked where {cause}")
-            self.must_unpack.add(model)
+            self.ledger.note(f"packed rows are unpacked, and no token is saved, where {cause}")
+            self.unproven.add(model)
             del output
-            return unpacking.run(model, run, arguments, batch)
+            return self._run(run, model, arguments, handoff.for_a_pass())
         for kind, message in handoff.repairs.items():
             _notices.repaired(kind, message)
-        return output
+        return output if distinct is None else once.restore(output, handoff, distinct)
+
+
+def _may_run_again(model: Any, handoff: Handoff) -> bool:
+    # Attention that goes its own way may be sequence parallel, and have only a part of each row.
+    attended = handoff.receipts.count("attention") >= sum(hasattr(layer, "self_attn") for layer in model.layers)
+    alone = not neighbours.several_ranks() or (attended and not neighbours.ranks_run_in_step(model))
+    return handoff.mask_is_plain and alone
 
 
 def _all_signed(model: Any, handoff: Handoff) -> bool:
@@ -141,6 +169,8 @@ def _all_signed(model: Any, handoff: Handoff) -> bool:
 
 def _unproven(output: Any, handoff: Handoff, cause: str) -> Any:
     """For a call that cannot be run again, since other ranks would not follow or the mask is the caller's own."""
+    if handoff.flat is not None:
+        raise RopePatchError(f"{cause.capitalize()}. Pass skip=[{once.SHARING!r}, {once.DROPPING!r}] for this model.")
     if not handoff.as_stock or "dropped" in handoff.receipts:
         raise RopePatchError(
             f"This batch packs several samples into a row, but {cause}, so they may see each other. Turn packing and "

@@ -5,6 +5,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rope_patch import _notices
@@ -48,7 +49,10 @@ def call(model: Any, plain: Function, args: tuple[Any, ...], kwargs: dict[str, A
     if not isinstance(tokens, Tensor) or tokens.ndim < 2 or tokens.shape[1] < 2 or len(names) < len(args):
         return plain(*args, **kwargs)
     facts = {**arguments, **{key: outer[key] for key in BOUNDARIES if arguments.get(key) is None and key in outer}}
-    if all(facts.get(key) is None for key in BOUNDARIES) or unpacking.is_packed_by_others(model, arguments):
+    may_number = getattr((outer or arguments).get("attention_mask"), "dtype", torch.bool) is not torch.bool
+    if not (may_number or any(facts.get(key) is not None for key in BOUNDARIES)):
+        return plain(*args, **kwargs)
+    if unpacking.is_packed_by_others(model, arguments):
         return plain(*args, **kwargs)
     if has_plain_mask(arguments):
         if packs_by_masks(model) and _attends_plainly(model):

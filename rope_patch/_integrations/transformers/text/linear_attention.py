@@ -1,4 +1,4 @@
-"""Restarts Qwen3.5's short convolution and recurrent state at each sample, whichever kernels compute them."""
+"""Restarts the gated delta rule and its short convolution at each sample, and takes them past padding."""
 
 import functools
 import sys
@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from rope_patch._batch.arguments import Arguments
+from rope_patch._batch.record import Batch
+from rope_patch._errors import RopePatchError
 from rope_patch._integrations.transformers import releases, source
 from rope_patch._integrations.transformers.handoff import KEYWORD, Handoff
 from rope_patch._patching import Ledger, NotNeeded, Unsupported, require
@@ -46,19 +48,45 @@ def is_in(model: Any) -> bool:
     return "linear_attention" in (getattr(model.config, "layer_types", None) or ())
 
 
-def prepare(module: ModuleType, arguments: Arguments, handoff: Handoff) -> bool:
+def prepare(module: ModuleType, model: Any, arguments: Arguments, handoff: Handoff) -> bool:
     """Ready the handoff for these layers, and say whether they need it."""
-    batch = handoff.batch
-    if batch.packed:
-        handoff.number_samples()
-    masks_a_row = batch.was_read and batch.rows == 1 and ("linear_attention_padding", module.__name__) in engine.active
-    if masks_a_row and not batch.past and any(batch.padding()[:2]):
+    batch, restarts = handoff.batch, ("linear_attention_packing", module.__name__) in engine.active
+    left, holes, _ = batch.padding() if batch.was_read else (False,) * 3
+    if restarts and batch.was_read and batch.past:
+        _refuse_where_the_state_is_lost(model)
+        # Padding between the cached tokens and the new ones.
+        holes = holes or (
+            left and batch.real is not None and bool((~batch.real[:, :1] & (_cached_tokens(batch) > 0)).any())
+        )
+    if restarts and holes:
+        handoff.repairing(
+            "holes in linear attention",
+            "transformers would have let the padding between a row's tokens into linear attention. It is passed over.",
+        )
+    elif left and batch.rows == 1 and not batch.past and ("linear_attention_padding", module.__name__) in engine.active:
         handoff.repairing(
             "padded linear attention",
             "at batch size 1 transformers would have fed left padding into linear attention. It is now masked.",
         )
+    if holes or handoff.flat is not None:
+        handoff.real = batch.on_device(batch.real)
+    if batch.packed or handoff.real is not None:
+        handoff.number_samples()
     # Without their packages, the layers refuse boundaries, even those of a single sample.
-    return batch.packed or bool(handoff.repairs) or arguments.get("cu_seq_lens_q") is not None
+    return bool(handoff.repairs) or arguments.get("cu_seq_lens_q") is not None
+
+
+def _cached_tokens(batch: Batch) -> Any:
+    return batch.past - (0 if batch.past_padding is None else batch.past_padding)
+
+
+def _refuse_where_the_state_is_lost(model: Any) -> None:
+    mixer = next(layer.linear_attn for layer in model.layers if hasattr(layer, "linear_attn"))
+    if releases.keeps_kernels_on_the_layer(frozenset(vars(mixer))):
+        raise RopePatchError(
+            "This call adds several tokens to a cache, and this transformers would restart linear attention at them. "
+            "Feed them one at a time, start again with the whole conversation, or use transformers 5.17 or later."
+        )
 
 
 def _when_told(original: Function, restarting: Function) -> Function:
@@ -104,23 +132,40 @@ def _convolve(
 ) -> Any:
     """``x`` is ``[batch, channels, seq]``. A cache may have put earlier tokens in front of the batch's own."""
     options["seq_idx"] = None
-    if handoff.sample is None or not handoff.batch.packed:
-        return kernel(x, weight, bias, **options)
     handoff.sign("convolution")
-    sample = functional.pad(handoff.sample.to(x.device), (x.shape[-1] - handoff.batch.length, 0))
-    if not handoff.batch.was_read or torch.compiler.is_compiling():
-        return _masked_taps(x, weight, bias, sample, options["activation"])
-    # causal-conv1d keeps samples apart by itself, in this memory layout only.
-    if x.stride(1) == 1 and releases.kernel_takes(kernel, "seq_idx", x.device):
-        handoff.sign("own boundaries")
-        return kernel(x, weight, bias, **{**options, "seq_idx": sample.int()})
-    reach, most_in_a_row = weight.shape[-1] - 1, int(handoff.batch.first_tokens().sum(1).max())
-    # Each sample gets the zeros in front of it that it would have alone.
-    rows = torch.arange(x.shape[0], device=x.device)[:, None]
-    columns = torch.arange(x.shape[-1], device=x.device) + reach * sample
-    spread = x.new_zeros(x.shape[0], x.shape[-1] + reach * (most_in_a_row - 1), x.shape[1])
+    convolve = functools.partial(_convolve_rows, functools.partial(kernel, **options), kernel, handoff, weight, bias)
+    if handoff.flat is None:
+        return convolve(x, options["activation"])
+    rows = handoff.flat.to_rows(x.transpose(1, 2)).transpose(1, 2)
+    return handoff.flat.from_rows(convolve(rows, options["activation"]).transpose(1, 2)).transpose(1, 2)
+
+
+def _convolve_rows(
+    run: Function, kernel: Function, handoff: Handoff, weight: Tensor, bias: Tensor | None, x: Tensor, activation: Any
+) -> Any:
+    batch, cached = handoff.batch, x.shape[-1] - handoff.batch.length
+    if handoff.sample is None:
+        return run(x, weight, bias)
+    sample = functional.pad(handoff.sample.to(x.device), (cached, 0))
+    if handoff.real is None:
+        if not batch.was_read or torch.compiler.is_compiling():
+            return _masked_taps(x, weight, bias, sample, activation)
+        # causal-conv1d keeps samples apart by itself, in this memory layout only.
+        if x.stride(1) == 1 and releases.kernel_takes(kernel, "seq_idx", x.device):
+            handoff.sign("own boundaries")
+            return run(x, weight, bias, seq_idx=sample.int())
+    # Each sample gets the zeros in front of it that it would have alone. Padding goes to a column of its own.
+    reach = weight.shape[-1] - 1
+    width = x.shape[-1] + reach * (handoff.most_in_a_row - 1) + 1
+    rows, columns = torch.arange(x.shape[0], device=x.device)[:, None], torch.arange(x.shape[-1], device=x.device)
+    if handoff.real is not None:
+        real = functional.pad(handoff.real.to(x.device), (cached, 0), value=True)
+        columns = torch.where(real, real.cumsum(1) - 1 + reach * sample, width - 1)
+    else:
+        columns = columns + reach * sample
+    spread = x.new_zeros(x.shape[0], width, x.shape[1])
     spread[rows, columns] = x.transpose(1, 2)
-    return kernel(spread.transpose(1, 2), weight, bias, **options).transpose(1, 2)[rows, columns].transpose(1, 2)
+    return run(spread.transpose(1, 2), weight, bias).transpose(1, 2)[rows, columns].transpose(1, 2)
 
 
 def _masked_taps(x: Tensor, weight: Tensor, bias: Tensor | None, sample: Tensor, activation: str | None) -> Any:
@@ -136,22 +181,30 @@ def _masked_taps(x: Tensor, weight: Tensor, bias: Tensor | None, sample: Tensor,
     return total.to(x.dtype)
 
 
-def _recur(kernel: Function, handoff: Handoff, query: Tensor, *args: Any, g: Tensor, **options: Any) -> Any:
+def _recur(kernel: Function, handoff: Handoff, *states: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
     """The gated delta rule. A sample's first gate only scales the state before it, so shutting it is a restart."""
     cu_seqlens, token_samples, batch = options.pop("cu_seqlens", None), options.pop("seq_idx", None), handoff.batch
-    if handoff.starts is None or handoff.sample is None or not batch.packed:
-        return kernel(query, *args, g=g, **options)
     handoff.sign("recurrence")
-    whole_row = batch.rows == 1 and batch.real is None and not options.get("output_final_state")
-    told = cu_seqlens is not None and whole_row and not torch.compiler.is_compiling()
-    if told and releases.kernel_takes(kernel, "cu_seqlens", query.device):
-        # Stock is right here, and so is its convolution if that was told too and can listen.
-        if token_samples is None or "own boundaries" not in handoff.receipts:
+    if handoff.flat is not None:
+        *rows, g, beta = map(handoff.flat.to_rows, (*states, g, beta))
+        states = tuple(rows)
+    if handoff.real is not None:
+        # Padding neither fades the state nor writes to it.
+        padding = ~handoff.real.to(g.device)[:, : g.shape[1], None]
+        g, beta = g.masked_fill(padding, 0), beta.masked_fill(padding, 0)
+    if batch.packed and handoff.starts is not None and handoff.sample is not None:
+        whole_row = batch.rows == 1 and batch.real is None and not options.get("output_final_state")
+        told = cu_seqlens is not None and whole_row and not torch.compiler.is_compiling()
+        if told and releases.kernel_takes(kernel, "cu_seqlens", g.device):
+            options["cu_seqlens"] = cu_seqlens
+        else:
+            restarts = (handoff.starts & (handoff.sample > 0)).to(g.device)
+            g = g.masked_fill(restarts[:, : g.shape[1], None], _FORGET_EVERYTHING)
+        # Stock is right if it told both kernels, and both can listen.
+        if "cu_seqlens" not in options or token_samples is None or "own boundaries" not in handoff.receipts:
             _report(handoff)
-        return kernel(query, *args, g=g, cu_seqlens=cu_seqlens, **options)
-    _report(handoff)
-    restarts = (handoff.starts & (handoff.sample > 0)).to(g.device)
-    return kernel(query, *args, g=g.masked_fill(restarts[:, : g.shape[1], None], _FORGET_EVERYTHING), **options)
+    output, state = kernel(*states, g=g, beta=beta, **options)
+    return output if handoff.flat is None else handoff.flat.from_rows(output), state
 
 
 def _report(handoff: Handoff) -> None:

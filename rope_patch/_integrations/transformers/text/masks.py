@@ -31,10 +31,13 @@ def causal(build: Function, sliding: bool) -> Function:
             return build(*args, **kwargs)
         batch, config, position_ids = handoff.batch, kwargs["config"], kwargs.get("position_ids")
         kwargs.update(attention_mask=handoff.mask, position_ids=None)
+        if handoff.flat is not None:
+            releases.resize_for_mask(kwargs, batch.rows, batch.length)
         if "flash" in config._attn_implementation:
             return build(*args, **kwargs)
         # Stock looks for packing only when there is neither mask nor cache, and takes any step but +1 for a boundary.
         stock_cuts = handoff.mask is None and releases.cache_of(kwargs) is None and position_ids is not None
+        stock_cuts = stock_cuts and handoff.position_ids is not None
         if batch.was_read:
             _compare_with_stock(handoff, stock_cuts)
         window = config.sliding_window if sliding and (config.sliding_window or batch.length) < batch.length else None
@@ -43,7 +46,7 @@ def causal(build: Function, sliding: bool) -> Function:
         fits = plainly_causal and (sliding or not handoff.varlen_needs_window)
         if handoff.varlen is not None and fits and (window is None or handoff.row_ends is None):
             return VarlenMask(handoff, window)
-        if handoff.as_stock:
+        if handoff.as_stock and handoff.flat is None:
             kwargs["position_ids"] = position_ids
         elif batch.packed or (stock_cuts and batch.unclear is not None):
             kwargs["and_mask_function"] = _same_sample(handoff, stock_cuts, kwargs.get("and_mask_function"))
@@ -63,7 +66,9 @@ def padding_only(build: Function) -> Function:
 
 
 def _plain(argument: Any) -> Any:
-    return argument.mask if isinstance(argument, Handoff) else argument
+    if not isinstance(argument, Handoff):
+        return argument
+    return argument.mask if argument.flat is None else None
 
 
 def _compare_with_stock(handoff: Handoff, stock_cuts: bool) -> None:

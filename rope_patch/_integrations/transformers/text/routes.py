@@ -1,5 +1,6 @@
 """Chooses how attention will honour a batch's boundaries: by a dense mask, the varlen kernel or flash attention."""
 
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -7,17 +8,19 @@ import torch
 
 from rope_patch import _notices
 from rope_patch._batch.arguments import Arguments, has_plain_mask, tokens_of
+from rope_patch._batch.distinct import Distinct
 from rope_patch._batch.segments import Segments
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations import neighbours
 from rope_patch._integrations.transformers import releases, source
-from rope_patch._integrations.transformers.handoff import Handoff
-from rope_patch._integrations.transformers.text import attention, linear_attention
+from rope_patch._integrations.transformers.handoff import Flat, Handoff
+from rope_patch._integrations.transformers.text import attention, linear_attention, once
 from rope_patch._patching import Ledger, NotNeeded, Unsupported
 from rope_patch._patching.engine import engine
 from rope_patch._registry import Family
 from rope_patch._tracing import is_traced
 from rope_patch.ops import _varlen
+from rope_patch.ops._gather import Repeat
 
 # A soft cap is looked for in each layer, since most configs leave it off.
 _OPTIONS_OF_PLAIN_ATTENTION = frozenset(
@@ -29,7 +32,7 @@ def install_varlen(family: Family, module: ModuleType, ledger: Ledger) -> None:
     """Changes nothing: that the patch is active is what lets `choose` take the kernel."""
     forward = source.Forward(module, family.class_name(family.attention))
     forward.uses(attention.TABLE)
-    forward.must_only_pass_on("attention_mask", to="attention_interface")
+    forward.must_only_pass_on("attention_mask", "attention_interface")
     if unknown := forward.keywords_to("attention_interface") - _OPTIONS_OF_PLAIN_ATTENTION:
         raise Unsupported(f"{forward.label} gives its attention {', '.join(sorted(unknown))}, which the kernel lacks")
     if not _varlen.find_kernel():
@@ -38,32 +41,43 @@ def install_varlen(family: Family, module: ModuleType, ledger: Ledger) -> None:
 
 def worth_reading(model: Any, arguments: Arguments) -> bool:
     tokens, mask, cache = tokens_of(arguments), arguments.get("attention_mask"), releases.cache_of(arguments)
-    told = arguments.get("cu_seq_lens_q") is not None
+    told, traced = arguments.get("cu_seq_lens_q") is not None, is_traced(tokens)
     may_be_packed = told or arguments.get("position_ids") is not None
     if not has_plain_mask(arguments):
         # Attention follows the user's mask. Linear attention cannot, and still needs the boundaries.
         return may_be_packed and cache is None and linear_attention.is_in(model)
-    if "flash" in model.config._attn_implementation and cache is not None:
-        # With a cache, cu_seq_lens describe the cached keys as well: the caller is steering the kernel.
-        return may_be_packed and not is_traced(tokens) and not (told and cache.get_seq_length() > 0)
-    if may_be_packed or mask is None or is_traced(tokens):
+    # With a cache, cu_seq_lens describe the cached keys as well: the caller is steering the kernel.
+    if (
+        "flash" in model.config._attn_implementation
+        and cache is not None
+        and (traced or (told and cache.get_seq_length() > 0))
+    ):
+        return False
+    if may_be_packed or traced:
         return may_be_packed
-    return linear_attention.is_in(model) or (cache is None and _varlen.pays_for_padding(*tokens.shape[:2]))
+    # Stock reads a mask too, so that costs no further wait.
+    return mask is not None or once.is_asked_for(arguments) or (cache is not None and linear_attention.is_in(model))
 
 
-def choose(module: ModuleType, table: Any, model: Any, arguments: Arguments, handoff: Handoff) -> Handoff | None:
-    """Fill the handoff in. None where the batch needs nothing of ours."""
+def choose(
+    module: ModuleType, table: Any, model: Any, arguments: Arguments, handoff: Handoff, distinct: Distinct | None
+) -> bool:
+    """Fill the handoff in, and say whether the batch needs anything of ours."""
     batch, implementation = handoff.batch, model.config._attn_implementation
     handoff.routed = True
+    handoff.flat = None if distinct is None else Flat(batch, distinct)
+    if batch.numbered:
+        handoff.mask = (arguments["attention_mask"] != 0).long()
     if batch.was_read and batch.unclear is not None:
         _notices.say_once(
             "unclear_positions",
             "some position ids fall or repeat, but do not read as packed samples, so transformers' own reading of "
             "them stands. If they are meant as packing, pass cu_seq_lens_q, which marks the boundaries for certain.",
         )
-    hybrid = linear_attention.is_in(model) and linear_attention.prepare(module, arguments, handoff)
+    hybrid = linear_attention.is_in(model) and linear_attention.prepare(module, model, arguments, handoff)
     if not handoff.mask_is_plain:
-        return handoff if batch.packed else None
+        return batch.packed
+    needed = handoff.needs_receipts or hybrid or batch.numbered
     if "flash" in implementation:
         if batch.packed and batch.past > 0:
             raise RopePatchError(
@@ -72,13 +86,13 @@ def choose(module: ModuleType, table: Any, model: Any, arguments: Arguments, han
                 'attn_implementation="sdpa", or one sample to a row.'
             )
         handoff.flash = _flash_segments(handoff) if batch.packed else None
-        return handoff if batch.packed or batch.unclear is None else None
+        return needed or batch.unclear is None
     # Generation brings a cache, and keeps sdpa.
     if implementation == "sdpa" and releases.cache_of(arguments) is None:
-        _try_varlen(module, table, model, arguments, handoff)
+        _try_varlen(module, table, model, arguments, handoff, distinct)
     mrope_rows = batch.positions is None and handoff.position_ids is not None
     may_be_cut = handoff.mask is None and (batch.jumps is not None or mrope_rows or bool(batch.media))
-    return handoff if batch.packed or hybrid or may_be_cut or handoff.varlen is not None else None
+    return needed or may_be_cut or handoff.varlen is not None
 
 
 def _flash_segments(handoff: Handoff) -> Segments:
@@ -89,16 +103,22 @@ def _flash_segments(handoff: Handoff) -> Segments:
     return segments.to(batch.device)
 
 
-def _try_varlen(module: ModuleType, table: Any, model: Any, arguments: Arguments, handoff: Handoff) -> None:
+def _try_varlen(
+    module: ModuleType, table: Any, model: Any, arguments: Arguments, handoff: Handoff, distinct: Distinct | None
+) -> None:
     batch = handoff.batch
-    ledger = engine.active.get(("varlen_packing" if batch.packed else "varlen_padding", module.__name__))
+    by_samples = batch.packed or distinct is not None
+    ledger = engine.active.get(("varlen_packing" if by_samples else "varlen_padding", module.__name__))
     if ledger is None or batch.unclear is not None or not (batch.was_read or batch.collated is not None):
         return
+    if not by_samples and (batch.real is None or not _varlen.pays_for_padding(batch.rows, batch.length)):
+        return
     _, holes, right_padded = (False,) * 3 if batch.packed else batch.padding()
-    if not batch.packed and (batch.real is None or holes or not _varlen.pays_for_padding(batch.rows, batch.length)):
+    # A window counts the columns, so it is only without holes that it counts the tokens.
+    if holes or (batch.real is not None and not batch.real.any()):
         return
-    if batch.real is not None and not batch.real.any():
-        return
+    if distinct is not None and len(distinct.sources) != distinct.queries.cu_seqlens[-1]:
+        return  # Its padding is kept.
     if not (layers := [layer.self_attn for layer in model.layers if getattr(layer, "self_attn", None) is not None]):
         return
     obstacles = [_obstacle(module, table, model, arguments, layers)] * len(layers)
@@ -112,9 +132,14 @@ def _try_varlen(module: ModuleType, table: Any, model: Any, arguments: Arguments
         if len(kinds) != len(layers) or not sliding or any(sliding):
             return
         handoff.varlen_needs_window = True
-    samples, heads = batch.segments(), model.config.num_attention_heads
+    shape = model.config.num_attention_heads, max(map(attention.head_dim, layers)), batch.device
+    if distinct is not None:
+        handoff.varlen = _varlen.Work.of(distinct.queries, replace(distinct.keys, indices=None), *shape)
+        if handoff.varlen is not None and distinct.keys.indices is not None:
+            handoff.varlen.repeat = Repeat(distinct.keys.indices, len(distinct.sources), batch.device)
+        return
+    samples = batch.segments()
     assert samples is not None
-    shape = heads, max(map(attention.head_dim, layers)), batch.device
     if not batch.was_read:
         fits = _varlen.one_call_takes(batch.rows * batch.length, len(samples.cu_seqlens) - 1, *shape[:2])
         handoff.varlen = _varlen.Work(samples) if fits else None

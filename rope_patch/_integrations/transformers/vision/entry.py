@@ -16,7 +16,9 @@ from rope_patch._batch.record import Batch
 from rope_patch._integrations.transformers import releases, source
 from rope_patch._integrations.transformers.handoff import KEYWORD, Handoff
 from rope_patch._integrations.transformers.releases import RopeIndexRules
+from rope_patch._integrations.transformers.text.once import SHARING
 from rope_patch._integrations.transformers.vision import cache, deltas, generation, numbering, ranks, rope_index
+from rope_patch._integrations.transformers.vision.distinct_media import TowerForEquals, find_equals
 from rope_patch._integrations.transformers.vision.numbering import Numbered
 from rope_patch._patching import Ledger, parameter_names, require
 from rope_patch._patching.engine import engine
@@ -78,7 +80,12 @@ def _entry(rules: RopeIndexRules, module: str, original: Function) -> Function:
         if media or ranks.tower_is_shared(model):
             runner = prepare(model, rules, arguments, batch)
         if batch.was_read and not traced and ("packing", module) in engine.active:
-            arguments[KEYWORD] = Handoff(batch, arguments)
+            arguments[KEYWORD] = handoff = Handoff(batch, arguments)
+            if batch.comparable and (SHARING, module) in engine.active and (same_as := find_equals(arguments, batch)):
+                handoff.same_as, runner = (
+                    same_as,
+                    twin(runner, visual=TowerForEquals(model.visual, arguments, batch, same_as)),
+                )
         output = original(runner, **arguments)
         if batch.was_read:
             finish(model, output, numbered)
