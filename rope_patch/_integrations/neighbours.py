@@ -53,8 +53,9 @@ def foreign_hook(model: Any) -> str | None:
 
 
 def is_compiled(layer: Any) -> bool:
+    marks = ("_torchdynamo_orig_callable", "_unsloth_block_compiled")
     return any(
-        module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
+        module._compiled_call_impl is not None or any(hasattr(module.forward, mark) for mark in marks)
         for module in layer.modules()
     )
 

@@ -72,5 +72,6 @@ def origin(function: Callable[..., Any]) -> str:
 
 def home(function: Any) -> str:
     """The same for the function itself, whatever it wraps."""
-    name = str(getattr(function, "__globals__", {}).get("__name__", "other code"))
-    return COPIES.get(name, name)
+    names = getattr(function, "__globals__", {})
+    # A copy of a module's names keeps its spec, whatever it is then called.
+    return COPIES.get(getattr(names.get("__spec__"), "name", ""), str(names.get("__name__", "other code")))

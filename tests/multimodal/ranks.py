@@ -11,6 +11,7 @@ import trl
 from torch.distributed.tensor import DTensor
 
 import rope_patch
+from rope_patch import _savings
 from rope_patch.testing import tiny_model
 from rope_patch.testing._processors import EOS, IMAGE
 from tests.multimodal.training import QUIET, Data, complete_with, sum_of_ids
@@ -54,7 +55,9 @@ def gradients_of_one_step(kind, family, folder, engine=None):
         trainer = trl.GRPOTrainer(args=args, train_dataset=data.dataset(), reward_funcs=sum_of_ids, **common)
     if engine == "fsdp2":
         turn_on_fsdp2(trainer)
+    before = _savings.tokens.copy()
     trainer.train()
+    assert kind != "grpo" or _savings.share_saved(before) > 0.2
     assert isinstance(next(model.parameters()), DTensor) == (engine == "fsdp2")
     return keeper.gradients
 

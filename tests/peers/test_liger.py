@@ -8,6 +8,7 @@ from transformers.models.qwen3 import modeling_qwen3
 
 import rope_patch
 from rope_patch.testing import tiny_model, tiny_processor
+from tests.boundaries import samples
 from tests.support.kernels import count_launches
 from tests.support.models import assert_same, entry, logits_and_gradients, padded_batch
 from tests.support.stack import DEVICE
@@ -66,6 +67,19 @@ def test_the_report_names_the_owner_and_a_second_apply_takes_the_function_back()
         rope_patch.apply(strict=True)
         assert_same(logits_and_gradients(model, batch), stock)
     assert launches == {"rope": 4}
+
+
+def test_each_token_once_through_ligers_layers():
+    from tests.once.test_model import group, tokens_run
+
+    model, batch = tiny_model("qwen3", num_hidden_layers=1).to(DEVICE), group()
+    stock = samples.together(model, batch)
+    # The interpreter cannot run its SwiGLU.
+    liger.apply_liger_kernel_to_qwen3(model=model, fused_linear_cross_entropy=False, swiglu=DEVICE == "cuda")
+    rope_patch.apply(strict=True)
+    found, run = tokens_run(lambda: samples.together(model, batch))
+    samples.assert_same(found, stock)
+    assert run == 6 + 3 + 5 + 1
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import rope_patch
+from rope_patch import _savings
 from tests.unsloth.models import load_vision, save, stock
 from tests.unsloth.session import DEVICE, ON_GPU, unsloth
 
@@ -75,7 +76,9 @@ TOLERANCE = 0.15 if ON_GPU else 1e-3
 @pytest.mark.parametrize("case", CASES)
 def test_log_probs_are_those_of_each_sample_alone(tmp_path, monkeypatch, case):
     rope_patch.apply(strict=True)
+    before = _savings.tokens.copy()
     assert largest_errors(tmp_path, monkeypatch, *CASES[case]) < TOLERANCE
+    assert _savings.share_saved(before) > 0.3
 
 
 def test_a_policy_that_writes_an_image(tmp_path, monkeypatch):

@@ -20,7 +20,9 @@ _KNOWN_MODELS = ("transformers.", "liger_kernel.", "unsloth")
 
 
 def install_for_labels(name: str, module: ModuleType, ledger: Ledger) -> None:
-    ledger.wrap(_trls_own(module, name), "compute_loss", partial(_dropping_padding, ledger))
+    if origin((trainer := _trls_own(module, name)).compute_loss).startswith("unsloth"):
+        raise NotNeeded("Unsloth has its own loss, and its own way to drop padding")
+    ledger.wrap(trainer, "compute_loss", partial(_dropping_padding, ledger))
 
 
 def install_for_pairs_and_groups(name: str, module: ModuleType, ledger: Ledger) -> None:

@@ -21,22 +21,15 @@ class Flat:
     """Moves states between the one row of distinct tokens and the batch's own rows."""
 
     def __init__(self, batch: Batch, distinct: Distinct) -> None:
-        self._batch, self._distinct = batch, distinct
-        self._indices: tuple[Repeat, Tensor] | None = None
+        self._shape, self._sources = (batch.rows, batch.length), batch.on_device(distinct.sources)
+        self._repeat = Repeat(distinct.places - 1, len(distinct.sources), batch.device)
 
     def to_rows(self, states: Tensor) -> Tensor:
         """``[1, tokens, ...]`` to ``[rows, length, ...]``. Padding that was dropped gets any token's states."""
-        return self._on_device()[0](states[0]).unflatten(0, (self._batch.rows, self._batch.length))
+        return self._repeat(states[0]).unflatten(0, self._shape)
 
     def from_rows(self, states: Tensor) -> Tensor:
-        return unpad(states.flatten(0, 1), self._on_device()[1])[None]
-
-    def _on_device(self) -> tuple[Repeat, Tensor]:
-        # Under the varlen kernel, no layer asks.
-        if self._indices is None:
-            batch, sources = self._batch, self._distinct.sources
-            self._indices = Repeat(self._distinct.places - 1, len(sources), batch.device), batch.on_device(sources)
-        return self._indices
+        return unpad(states.flatten(0, 1), self._sources)[None]
 
 
 class Handoff:

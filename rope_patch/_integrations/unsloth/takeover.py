@@ -70,12 +70,13 @@ def _runs_fast_layers(family: Family, modeling: ModuleType) -> str | None:
 
 
 def _install(patch: Patch, family: Family, modeling: ModuleType, ledger: Ledger) -> None:
-    generated = sys.modules.get(f"unsloth_compiled_module_{family.name}")
+    generated = sys.modules.get(name := f"unsloth_compiled_module_{family.name}")
     attention = family.class_name(family.attention or family.text_model)
     if generated is None or getattr(generated, attention, None) is not require(modeling, attention):
         patch.install(modeling, ledger)
         return
-    with _passing_for(modeling, generated):
+    COPIES[name] = modeling.__name__
+    with _passing_for(generated):
         patch.install(modeling, _Mirroring(ledger, modeling, generated))
     if patch.name == "multimodal_positions":
         _patch_the_class_looked_up_earlier(family, modeling, ledger)
@@ -96,10 +97,9 @@ class _Mirroring(Ledger):
 
 
 @contextlib.contextmanager
-def _passing_for(modeling: ModuleType, generated: ModuleType) -> Iterator[None]:
+def _passing_for(generated: ModuleType) -> Iterator[None]:
     """Let installers check the generated forwards as they would upstream's, from which they were made."""
     links = Ledger()
-    COPIES[generated.__name__] = modeling.__name__
     # A generated forward only calls `<Class>_forward`, which has the body.
     for name, body in vars(generated).items():
         if name.endswith("_forward") and (owner := getattr(generated, name.removesuffix("_forward"), None)):

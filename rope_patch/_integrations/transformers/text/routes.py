@@ -15,7 +15,7 @@ from rope_patch._integrations import neighbours
 from rope_patch._integrations.transformers import releases, source
 from rope_patch._integrations.transformers.handoff import Flat, Handoff
 from rope_patch._integrations.transformers.text import attention, linear_attention, once
-from rope_patch._patching import Ledger, NotNeeded, Unsupported
+from rope_patch._patching import Ledger, NotNeeded, Unsupported, origin
 from rope_patch._patching.engine import engine
 from rope_patch._registry import Family
 from rope_patch._tracing import is_traced
@@ -121,7 +121,7 @@ def _try_varlen(
         return  # Its padding is kept.
     if not (layers := [layer.self_attn for layer in model.layers if getattr(layer, "self_attn", None) is not None]):
         return
-    obstacles = [_obstacle(module, table, model, arguments, layers)] * len(layers)
+    obstacles = [_obstacle(module, model, arguments, layers) or _replaced(table, distinct)] * len(layers)
     obstacles = obstacles if any(obstacles) else [attention.varlen_obstacle(layer) for layer in layers]
     for obstacle in dict.fromkeys(filter(None, obstacles)) if batch.was_read else ():
         ledger.note(f"sdpa is kept {obstacle}")
@@ -149,7 +149,13 @@ def _try_varlen(
     handoff.varlen = None if right_padded and handoff.row_ends is None else _varlen.Work.of(samples, samples, *shape)
 
 
-def _obstacle(module: ModuleType, table: Any, model: Any, arguments: Arguments, layers: list[Any]) -> str | None:
+def _replaced(table: Any, distinct: Distinct | None) -> str | None:
+    # Unsloth's only chooses among kernels, and none of them takes a flat row.
+    plain = source.is_stock(table["sdpa"]) or (distinct is not None and origin(table["sdpa"]).startswith("unsloth"))
+    return None if plain else "where another library has replaced it"
+
+
+def _obstacle(module: ModuleType, model: Any, arguments: Arguments, layers: list[Any]) -> str | None:
     tokens = tokens_of(arguments)
     if obstacle := _varlen.hardware_obstacle(
         tokens.device, tokens.dtype if tokens.is_floating_point() else model.dtype
@@ -157,8 +163,6 @@ def _obstacle(module: ModuleType, table: Any, model: Any, arguments: Arguments, 
         return obstacle
     if arguments.get("output_attentions") or model.config.output_attentions:
         return "with output_attentions"
-    if not source.is_stock(table["sdpa"]):
-        return "where another library has replaced it"
     if neighbours.may_read_the_mask([*model.layers, *layers], module):
         return "where other code sees the attention mask"
     causal = all(getattr(owner, "is_causal", True) for owner in (model.config, *layers))
