@@ -51,6 +51,20 @@ def qwen3_vl(layers: int = 28, depth: int = 24) -> Any:
     )
 
 
+def qwen3_vl_large() -> Any:
+    """Qwen3-VL-8B."""
+    config = qwen3_vl(36, 27)
+    config.text_config.update({"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32})
+    config.vision_config.update({"hidden_size": 1152, "intermediate_size": 4304, "out_hidden_size": 4096})
+    return config
+
+
+def llama_large(layers: int) -> Any:
+    """Llama-3.1-8B."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "vocab_size": 128256}
+    return transformers.LlamaConfig(num_hidden_layers=layers, **sizes, **_GROUPED)
+
+
 def build(config: Any, dtype: torch.dtype = torch.bfloat16, **options: Any) -> Any:
     vision = hasattr(config, "vision_config")
     loader = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM

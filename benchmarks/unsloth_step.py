@@ -100,11 +100,15 @@ def serve(family: str, plugin: bool) -> None:
             print((time.perf_counter() - start) * 1e3, file=answers)
 
 
-def start(case: str, plugin: bool) -> Any:
-    path, _, family = case.rpartition(":")
+def start(path: str, code: str) -> Any:
     environment = {**os.environ, **dict.fromkeys(QUIET, "1"), "UNSLOTH_AUTO_INSTALL": "0", "PYTHONPATH": path}
-    command = [sys.executable, "-c", f"from benchmarks.unsloth_step import serve; serve({family!r}, {plugin})"]
-    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen([sys.executable, "-c", code], env=environment, text=True, **pipes)
+
+
+def contender(case: str, plugin: bool) -> Any:
+    path, _, family = case.rpartition(":")
+    return start(path, f"from benchmarks.unsloth_step import serve; serve({family!r}, {plugin})")
 
 
 def is_ready(worker: Any, deadline: float) -> bool:
@@ -112,9 +116,9 @@ def is_ready(worker: Any, deadline: float) -> bool:
     return bool(answered and worker.stdout.readline())
 
 
-def milliseconds(worker: Any, work: str) -> float:
+def ask(worker: Any, work: str) -> str:
     print(work, file=worker.stdin, flush=True)
-    return float(worker.stdout.readline())
+    return worker.stdout.readline()
 
 
 def main() -> None:
@@ -124,7 +128,7 @@ def main() -> None:
     parser.add_argument("--patience", type=float, default=600, help="seconds for the processes to warm up")
     arguments = parser.parse_args()
     deadline = time.monotonic() + arguments.patience
-    pairs = {case: [start(case, plugin) for plugin in (False, True)] for case in arguments.cases}
+    pairs = {case: [contender(case, plugin) for plugin in (False, True)] for case in arguments.cases}
     for case, pair in list(pairs.items()):
         if not all(is_ready(worker, deadline) for worker in pair):
             print(f"{case}: failed, or did not warm up in time", flush=True)
@@ -134,7 +138,7 @@ def main() -> None:
     for case, pair in pairs.items():
         path, _, family = case.rpartition(":")
         for work in WORK:
-            rounds = [[milliseconds(worker, work) for worker in pair] for _ in range(arguments.rounds)]
+            rounds = [[float(ask(worker, work)) for worker in pair] for _ in range(arguments.rounds)]
             stock, patched = map(statistics.median, zip(*rounds, strict=True))
             figures = {"unsloth": {"ms": stock}, "rope_patch": {"ms": patched}}
             results.add(f"{Path(path.split(os.pathsep)[0]).name}, {family}, {work}", figures)

@@ -34,12 +34,12 @@ def batch(config: Any) -> dict[str, torch.Tensor]:
 
 
 @contextlib.contextmanager
-def liger_rope_and_norm(model: Any) -> Iterator[None]:
+def with_liger(model: Any, swiglu: bool = False) -> Iterator[None]:
     """Liger has no undo, so what it may change is put back by hand."""
     family = model.config.model_type
     owners = [sys.modules[type(model).__module__], *model.modules()]
     before = [dict(vars(owner)) for owner in owners]
-    options = {"rope": True, "rms_norm": True, "swiglu": False, "fused_linear_cross_entropy": False}
+    options = {"rope": True, "rms_norm": True, "swiglu": swiglu, "fused_linear_cross_entropy": False}
     getattr(liger, f"apply_liger_kernel_to_{family}")(model=model, **options)
     try:
         yield
@@ -72,12 +72,12 @@ def time_step(results: Results, name: str, model: Any, inputs: dict[str, torch.T
 
     @contextlib.contextmanager
     def both() -> Iterator[None]:
-        with liger_rope_and_norm(model), patched():
+        with with_liger(model), patched():
             yield
 
     contenders = {
         "stock": Contender(run),
-        "liger": Contender(run, partial(liger_rope_and_norm, model)),
+        "liger": Contender(run, partial(with_liger, model)),
         "rope_patch": Contender(run, patched),
         "rope_patch and liger": Contender(run, both),
     }

@@ -1,0 +1,118 @@
+"""Each token once: an optimiser step through TRL's real trainers, with their defaults and LoRA on the text model."""
+
+import argparse
+import contextlib
+import gc
+import statistics
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from benchmarks import models, training
+from benchmarks.harness import Results, patched
+from benchmarks.vision import with_liger
+from rope_patch.testing import tiny_processor
+
+SAVING = ["shared_prefixes", "dropped_padding", "grouped_completions", "trainer_switches", "other_architectures"]
+# 16 rows of up to 2,048 tokens, of which 64% is padding.
+UNEVEN = [2048, 1650, 1300, 1100, 900, 800, 700, 600, 520, 460, 400, 350, 300, 260, 220, 188]
+
+
+class InTurns(training.Clock):
+    """Each step is another contender's. The first round warms up."""
+
+    def __init__(self, trainer: Any, contenders: Mapping[str, Callable[[], Any]], whole: bool) -> None:
+        super().__init__(trainer)
+        self.contenders, self.whole_steps, self.stack = contenders, whole, contextlib.ExitStack()
+        self.readings: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
+
+    def on_step_begin(self, args: Any, state: Any, *rest: Any, **kwargs: Any) -> None:
+        self.name = list(self.contenders)[state.global_step % len(self.contenders)]
+        self.stack.enter_context(self.contenders[self.name]())
+        gc.collect()
+        super().on_step_begin()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.readings[self.name].append(self.reading(self.whole_steps))
+        self.stack.close()
+
+
+def race(
+    build: Callable[..., Any], contenders: Mapping[str, Callable[[], Any]], rounds: int, whole: bool = False
+) -> Any:
+    """With no rounds, the one that would warm up is the result."""
+    trainer = build(steps=(rounds + 1) * len(contenders))
+    clock = InTurns(trainer, contenders, whole)
+    trainer.train()
+    # The trainer has wrapped the model's forward, and the next one would wrap that.
+    for module in (trainer.model, trainer.model.get_base_model()):
+        vars(module).pop("forward", None)
+    return {
+        name: {key: statistics.median(each[key] for each in readings[-max(rounds, 1) :]) for key in readings[0]}
+        for name, readings in clock.readings.items()
+    }
+
+
+def lora(config: Any) -> tuple[Any, dict[str, Callable[[], Any]]]:
+    gc.collect()
+    torch.cuda.empty_cache()
+    model = models.with_lora(models.build(config), exclude_modules=".*visual.*")
+    liger = partial(with_liger, model.get_base_model(), swiglu=True)
+    return model, {"stock": contextlib.nullcontext, "liger": liger, "rope_patch": patched}
+
+
+def images(results: Results, rounds: int, parts: list[str]) -> None:
+    (model, contenders), processor = (
+        lora(training.with_tiny_processors_ids(models.qwen3_vl_large())),
+        tiny_processor("qwen3_vl"),
+    )
+    for side in (1024, 512) if "grpo" in parts else ():
+        for count, cut in ((1, "one micro-batch"), (2, "two micro-batches")):
+            build = partial(training.grpo, model, processor, side, count)
+            results.add(f"GRPO, {side:,} px, {cut}", race(build, contenders, rounds))
+    if "dpo" in parts:
+        results.add("DPO, 1,024 px, 8 pairs", race(partial(training.dpo, model, processor, 1024), contenders, rounds))
+    if "generation" in parts:
+        build, pair = partial(training.grpo, model, processor, 1024, 2, generates=150), ("stock", "rope_patch")
+        results.add(
+            "GRPO, 1,024 px, two micro-batches, with generation",
+            race(build, {name: contenders[name] for name in pair}, 0, whole=True),
+        )
+
+
+def text(results: Results, rounds: int) -> None:
+    model, contenders = lora(models.llama_large(12))
+    results.add("SFT, 64% padding", race(partial(training.sft, model, UNEVEN), contenders, rounds))
+    contenders = {"stock": contenders["stock"], "rope_patch": patched, "saving skipped": partial(patched, skip=SAVING)}
+    results.add("SFT, nothing to save", race(partial(training.sft, model, [2048] * 4), contenders, 3 * rounds))
+
+
+def memory(results: Results) -> None:
+    model, contenders = lora(training.with_tiny_processors_ids(models.qwen3_vl()))
+
+    def build(steps: int) -> Any:
+        trainer = training.grpo(model, tiny_processor("qwen3_vl"), 512, 1, steps)
+        trainer.args.gradient_checkpointing = False
+        model.gradient_checkpointing_disable()
+        return trainer
+
+    results.add("GRPO, Qwen3-VL-2B, 512 px, no checkpointing", race(build, contenders, 2))
+
+
+def main() -> None:
+    parser, everything = argparse.ArgumentParser(description=__doc__), ["grpo", "dpo", "generation", "sft", "memory"]
+    parser.add_argument("--only", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--rounds", type=int, default=2)
+    options, results = parser.parse_args(), Results("trainers")
+    if {"grpo", "dpo", "generation"}.intersection(options.only):
+        images(results, options.rounds, options.only)
+    if "sft" in options.only:
+        text(results, options.rounds)
+    if "memory" in options.only:
+        memory(results)
+
+
+if __name__ == "__main__":
+    main()

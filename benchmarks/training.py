@@ -1,0 +1,127 @@
+"""Real trainers on made-up data, and a clock on their forward and backward passes."""
+
+import tempfile
+import time
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+import transformers
+import trl
+from PIL import Image
+
+from rope_patch.testing import tiny_processor
+
+LONGEST = 374
+_FOLDER = tempfile.TemporaryDirectory()
+SETTINGS = {
+    "output_dir": _FOLDER.name, "bf16": True, "learning_rate": 1e-6, "report_to": [], "save_strategy": "no",
+    "disable_tqdm": True, "logging_strategy": "no",
+}  # fmt: skip
+
+
+def lengths(count: int) -> list[int]:
+    """Log-normal, with a mean of 150 and a longest of 374."""
+    drawn = np.random.default_rng(0).lognormal(0, 0.55, count)
+    return (
+        np.maximum(150 + (drawn - drawn.mean()) * (LONGEST - 150) / (drawn.max() - drawn.mean()), 8)
+        .astype(int)
+        .tolist()
+    )
+
+
+def with_tiny_processors_ids(config: Any) -> Any:
+    for name in ("image", "video", "vision_start", "vision_end"):
+        setattr(config, f"{name}_token_id", getattr(tiny_processor("qwen3_vl"), f"{name}_token_id"))
+    return config
+
+
+def _questions(count: int, side: int) -> list[dict[str, Any]]:
+    """One byte is one token."""
+    pictures = [Image.new("RGB", (side, side), (30 * index, 99, 200)) for index in range(count)]
+    return [
+        {"prompt": [{"role": "user", "content": f"{index} " + "x" * 68}], "image": each}
+        for index, each in enumerate(pictures)
+    ]
+
+
+def grpo(model: Any, processor: Any, side: int, micro_batches: int, steps: int, generates: int = 0) -> Any:
+    """Two prompts with eight completions each. Unless it `generates` so many tokens, a stand-in writes them."""
+
+    def write(input_ids: torch.Tensor, **_: Any) -> torch.Tensor:
+        ends, tokenizer = torch.tensor(lengths(len(input_ids)))[:, None], processor.tokenizer
+        written, columns = torch.randint(200, (len(ends), LONGEST)), torch.arange(1, LONGEST + 1)
+        written = written.masked_fill(columns == ends, tokenizer.eos_token_id).masked_fill(
+            columns > ends, tokenizer.pad_token_id
+        )
+        return torch.cat([input_ids, written.to(input_ids.device)], 1)
+
+    vars(model).pop("generate", None)
+    settings = trl.GRPOConfig(
+        **SETTINGS, max_steps=steps, num_generations=8, per_device_train_batch_size=16 // micro_batches,
+        gradient_accumulation_steps=micro_batches, max_completion_length=generates or LONGEST,
+        generation_kwargs={"suppress_tokens": list(range(256, 263))},
+    )  # fmt: skip
+    trainer = trl.GRPOTrainer(
+        model=model, reward_funcs=_reward, args=settings, processing_class=processor,
+        train_dataset=datasets.Dataset.from_list(_questions(2, side) * steps),
+    )  # fmt: skip
+    if not generates:
+        model.generate = write
+    return trainer
+
+
+def _reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    return [float(len(ids) % 7) for ids in completion_ids]
+
+
+def dpo(model: Any, processor: Any, side: int, steps: int) -> Any:
+    answers = [[{"role": "assistant", "content": chr(65 + index) * length}] for index, length in enumerate(lengths(16))]
+    rows = [
+        {**row, "chosen": answers[index], "rejected": answers[8 + index]}
+        for index, row in enumerate(_questions(8, side))
+    ]
+    settings = trl.DPOConfig(**SETTINGS, max_steps=steps, per_device_train_batch_size=8, max_length=None)
+    return trl.DPOTrainer(
+        model, args=settings, train_dataset=datasets.Dataset.from_list(rows), processing_class=processor
+    )
+
+
+def sft(model: Any, row_lengths: list[int], steps: int) -> Any:
+    rows = datasets.Dataset.from_dict({"input_ids": [torch.randint(200, (length,)).tolist() for length in row_lengths]})
+    settings = trl.SFTConfig(**SETTINGS, max_steps=steps, per_device_train_batch_size=len(rows), max_length=None)
+    return trl.SFTTrainer(model, settings, train_dataset=rows, processing_class=tiny_processor("llama"))
+
+
+class Clock(transformers.TrainerCallback):
+    """Times each optimiser step's passes. Fetching a batch, which in GRPO is generation, is kept apart."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.whole = self.fetching = 0.0
+        self._time(trainer, "training_step", "whole")
+        self._time(trainer, "_prepare_inputs", "fetching")
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.add_callback(self)
+
+    def _time(self, trainer: Any, method: str, total: str) -> None:
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            # Looked up now, since contenders come and go.
+            result = getattr(type(trainer), method)(trainer, *args, **kwargs)
+            torch.cuda.synchronize()
+            setattr(self, total, getattr(self, total) + (time.perf_counter() - start) * 1e3)
+            return result
+
+        setattr(trainer, method, timed)
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.whole = self.fetching = 0.0
+        torch.cuda.reset_peak_memory_stats()
+
+    def reading(self, with_fetching: bool = False) -> dict[str, float]:
+        return {
+            "ms": self.whole - self.fetching * (not with_fetching),
+            "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
+        }
