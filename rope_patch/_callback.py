@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from rope_patch import _notices
+from rope_patch import _notices, _savings
 from rope_patch._api import apply
 from rope_patch._patching.engine import engine
 from rope_patch._patching.report import Report
@@ -14,11 +14,13 @@ class RopePatchCallback(TrainerCallback):
     """Patches for a trainer's model and length, prints the report, and logs how many batches were repaired.
 
     It needs no call to `apply`, and keeps the settings of one that was made. Each training log gains
-    ``rope_patch/<kind>``: this process's repairs of that kind since training began.
+    ``rope_patch/<kind>``: this process's repairs of that kind since training began, and
+    ``rope_patch/tokens_saved``: the share of its tokens that did not have to be computed, since the last log.
     """
 
     def __init__(self) -> None:
         self._counts_at_start: dict[str, int] = {}
+        self._tokens_at_last_log = _savings.tokens.copy()
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         # Already here, since `evaluate` may come before `train`.
@@ -28,12 +30,17 @@ class RopePatchCallback(TrainerCallback):
         # Again, since `train` lets others patch, such as Liger, and `add_callback` skips the event above.
         report = _patch(args, model)
         self._counts_at_start = _notices.repair_counts()
+        self._tokens_at_last_log = _savings.tokens.copy()
         if state.is_world_process_zero:
             print(report, flush=True)
 
-    def _repair_logs(self) -> dict[str, int]:
+    def _repair_logs(self) -> dict[str, float]:
         counts = _notices.repair_counts().items()
-        return {f"rope_patch/{kind}": count - self._counts_at_start.get(kind, 0) for kind, count in counts}
+        logs: dict[str, float] = {kind: count - self._counts_at_start.get(kind, 0) for kind, count in counts}
+        if (saved := _savings.share_saved(self._tokens_at_last_log)) is not None:
+            logs["tokens_saved"] = saved
+        self._tokens_at_last_log = _savings.tokens.copy()
+        return {f"rope_patch/{name}": value for name, value in logs.items()}
 
 
 def _patch(args: Any, model: Any) -> Report:
