@@ -26,8 +26,8 @@ SHAPES = {
     "llama": ("SmolLM2-135M", models.smollm2),
     "qwen3": ("Qwen3-0.6B, 8 layers", lambda: models.qwen3_small(8)),
     "qwen3_vl": ("Qwen3-VL-2B, 4 + 4 layers", lambda: models.qwen3_vl(4, 4)),
-    "dpo": ("DPO, Qwen3-VL-2B, 4 + 4 layers", lambda: models.qwen3_vl(4, 4)),
-    "grpo": ("GRPO, Qwen3-VL-2B, 4 + 4 layers", lambda: models.qwen3_vl(4, 4)),
+    "dpo": ("DPO, Qwen3-VL-2B, 3 + 4 layers", lambda: models.qwen3_vl(3, 4, vocab_size=512)),
+    "grpo": ("GRPO, Qwen3-VL-2B, 3 + 4 layers", lambda: models.qwen3_vl(3, 4, vocab_size=512)),
 }
 RUNS = {"stock, eager": ("eager", nullcontext), "stock, sdpa": ("sdpa", nullcontext), "rope_patch": ("sdpa", patched)}
 COLOURS = ("red", "green", "blue", "yellow", "white")
@@ -79,7 +79,8 @@ class MemoryLog(transformers.TrainerCallback):
 
 def train(kind: str, attention: str, data: Any) -> dict[str, Any]:
     config, memory = SHAPES[kind][1](), MemoryLog()
-    processor = tiny_processor(config.model_type)
+    # With prompts padded on the right, stock's GRPO fails.
+    processor = tiny_processor(config.model_type, "left" if kind == "grpo" else "right")
     config = training.with_tiny_processors_ids(config) if config.model_type == "qwen3_vl" else config
     transformers.set_seed(0)
     model = models.build(config, torch.float32, attn_implementation=attention)

@@ -40,13 +40,13 @@ def qwen2_5_vl() -> Any:
     )
 
 
-def qwen3_vl(layers: int = 28, depth: int = 24) -> Any:
+def qwen3_vl(layers: int = 28, depth: int = 24, **changes: Any) -> Any:
     """Qwen3-VL-2B."""
     rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
     text = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": layers, "num_key_value_heads": 8}
     vision = {"depth": depth, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2048}
     return transformers.Qwen3VLConfig(
-        text_config={**text, "num_attention_heads": 16, "rope_parameters": rope},
+        text_config={**text, "num_attention_heads": 16, "rope_parameters": rope, **changes},
         vision_config={**vision, "deepstack_visual_indexes": [depth * quarter // 4 - 1 for quarter in (1, 2, 3)]},
     )
 

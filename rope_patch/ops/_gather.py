@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 
 def unpad(rows: Tensor, indices: Tensor | None) -> Tensor:
@@ -39,23 +41,26 @@ class Repeat:
 
     def __init__(self, indices: Tensor, count: int, device: torch.device) -> None:
         """From host indices into ``count`` rows. An index of -1 gets any row, and passes no gradient back."""
-        sorted_indices, order = indices.sort(stable=True)
-        offsets = torch.searchsorted(sorted_indices, torch.arange(count, device="cpu"))
-        parts = indices.clamp(min=0), order[offsets[0] :], offsets - offsets[0]
-        self._tensors = torch.cat(parts).to(device, non_blocking=True).split([len(part) for part in parts])
+        # NumPy's stable sort is quick on these long rising runs.
+        order = indices.numpy().argsort(kind="stable")
+        offsets = indices.numpy()[order].searchsorted(np.arange(count))
+        parts = indices.numpy().clip(min=0), order[offsets[0] :], offsets - offsets[0]
+        self._tensors = (
+            torch.from_numpy(np.concatenate(parts)).to(device, non_blocking=True).split(list(map(len, parts)))
+        )
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        return _Repeat.apply(rows, *(each.to(rows.device) for each in self._tensors))
+    def __call__(self, *rows: Tensor) -> tuple[Tensor, ...]:
+        return _Repeat.apply(*(each.to(rows[0].device) for each in self._tensors), *rows)
 
 
 class _Repeat(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, indices: Tensor, order: Tensor, offsets: Tensor) -> Tensor:
+    def forward(ctx: Any, indices: Tensor, order: Tensor, offsets: Tensor, *rows: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(order, offsets)
-        return rows.index_select(0, indices)
+        return tuple(each.index_select(0, indices) for each in rows)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         order, offsets = ctx.saved_tensors
-        summed = torch.nn.functional.embedding_bag(order, grad.reshape(len(grad), -1), offsets, mode="sum")
-        return summed.view(-1, *grad.shape[1:]), None, None, None
+        sums = [functional.embedding_bag(order, grad.reshape(len(grad), -1), offsets, mode="sum") for grad in grads]
+        return None, None, None, *(each.view(-1, *grad.shape[1:]) for each, grad in zip(sums, grads, strict=True))

@@ -78,7 +78,7 @@ def attend(
     batch, heads, length, head = query.shape
     dtype, width = compute_dtype(query.device, query.dtype), value.shape[-1]
     query, key, value = (states.to(dtype).transpose(1, 2).flatten(0, 1) for states in (query, key, value))
-    key, value = (work.repeat(each) if work.repeat else unpad(each, work.keys.indices) for each in (key, value))
+    key, value = work.repeat(key, value) if work.repeat else (unpad(each, work.keys.indices) for each in (key, value))
     if width < head:
         # Latent attention has narrower values than keys. Zero channels in give zero channels out.
         value = torch.nn.functional.pad(value, (0, head - width))

@@ -26,7 +26,7 @@ class Flat:
 
     def to_rows(self, states: Tensor) -> Tensor:
         """``[1, tokens, ...]`` to ``[rows, length, ...]``. Padding that was dropped gets any token's states."""
-        return self._repeat(states[0]).unflatten(0, self._shape)
+        return self._repeat(states[0])[0].unflatten(0, self._shape)
 
     def from_rows(self, states: Tensor) -> Tensor:
         return unpad(states.flatten(0, 1), self._sources)[None]
