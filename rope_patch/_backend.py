@@ -1,7 +1,9 @@
 """The choice between the Triton kernels and their PyTorch equivalents."""
 
+import contextlib
 import importlib.util
 import os
+from collections.abc import Iterator
 
 import torch
 
@@ -12,6 +14,7 @@ _VARIABLE = "ROPE_PATCH_BACKEND"
 
 # Why Triton cannot be used in this process, once that is known.
 _unusable: str | None = None if importlib.util.find_spec("triton") else "Triton is not installed"
+_trials: list[None] = []
 
 
 class KernelBuildError(Exception):
@@ -25,8 +28,18 @@ def requested() -> str:
     return choice
 
 
+@contextlib.contextmanager
+def without_kernels() -> Iterator[None]:
+    """For tiny trials of our own, which run on the CPU whatever was requested."""
+    _trials.append(None)
+    try:
+        yield
+    finally:
+        _trials.pop()
+
+
 def use_triton(tensor: torch.Tensor) -> bool:
-    choice = requested()
+    choice = "torch" if _trials else requested()
     if choice == "torch" or (choice == "auto" and not tensor.is_cuda) or tensor.is_meta:
         return False
     if _unusable is not None:

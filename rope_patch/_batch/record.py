@@ -94,7 +94,12 @@ def shapes_fit(arguments: Arguments) -> bool:
         return False
     if positions is None:
         return True
-    return positions.ndim in (2, 3) and positions.shape[-1] == length and positions.shape[-2] in (1, rows)
+    return positions.ndim in (2, 3) and positions.shape[-1] == length and _spreads(positions, -2, rows)
+
+
+def _spreads(tensor: Tensor, axis: int, rows: int) -> bool:
+    # To torch 2.11's compiler, no number is `in` a tuple of symbolic sizes.
+    return tensor.shape[axis] == rows or tensor.shape[axis] == 1
 
 
 def read(arguments: Arguments, past: Any = 0, scheme: Scheme | None = None, ids: Tensor | None = None) -> Batch:
@@ -165,7 +170,7 @@ def _real_tokens(
     if mask is None:
         return None, None
     width = mask.shape[1]
-    if width < length or mask.shape[0] not in (1, rows) or (checked and width > length and not past):
+    if width < length or not _spreads(mask, 0, rows) or (checked and width > length and not past):
         raise RopePatchError(
             f"attention_mask has shape {list(mask.shape)}, but the tokens have {[rows, length]}. Pad and truncate "
             "them together."

@@ -6,7 +6,7 @@ import torch
 import rope_patch
 from rope_patch.testing import tiny_model, tiny_processor
 from tests.boundaries.samples import assert_same, random_samples
-from tests.support.stack import families, let_old_trl_import
+from tests.support.stack import DEVICE, families, let_old_trl_import
 
 pytestmark = pytest.mark.stacks
 datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
@@ -21,7 +21,7 @@ WAYS = {
 @pytest.mark.parametrize("family", families("llama", "qwen3", "qwen2_5_vl", "qwen3_vl", "qwen3_5"))
 def test_one_step_equals_the_samples_alone(family, way, tmp_path):
     let_old_trl_import()
-    samples, reference = [sample.cpu() for sample in random_samples(7, 1, 4, 9, 2)], tiny_model(family)
+    samples, reference = random_samples(7, 1, 4, 9, 2), tiny_model(family).to(DEVICE)
     losses = [
         torch.nn.functional.cross_entropy(reference(sample[None]).logits[0, :-1], sample[1:], reduction="none")
         for sample in samples
@@ -34,7 +34,7 @@ def test_one_step_equals_the_samples_alone(family, way, tmp_path):
     model = tiny_model(family)
     settings = trl.SFTConfig(
         tmp_path, max_steps=1, per_device_train_batch_size=5, optim="sgd", learning_rate=1.0, max_grad_norm=0,
-        use_cpu=True, bf16=False, pad_to_multiple_of=8, save_strategy="no", report_to=[], disable_tqdm=True,
+        use_cpu=DEVICE == "cpu", bf16=False, pad_to_multiple_of=8, save_strategy="no", report_to=[], disable_tqdm=True,
         **WAYS[way],
     )  # fmt: skip
     data = datasets.Dataset.from_dict({"input_ids": [sample.tolist() for sample in samples]})

@@ -22,7 +22,7 @@ SEVERAL = [[(2, 3), (1, 2)], [], [(3, 3)], []]
 SINGLE = [[], [], [(2, 3)], [(3, 1)]]
 FOND_OF_PLACEHOLDERS = {
     "suppress_tokens": None,
-    "sequence_bias": [[[token], 4.0] for token in (IMAGE, VIDEO, VISION_START, VISION_END)],
+    "sequence_bias": [[[token], 6.0] for token in (IMAGE, VIDEO, VISION_START, VISION_END)],
 }
 
 

@@ -51,7 +51,9 @@ def our_syncs():
     found = []
 
     def note(message, *_, **__):
-        frames = [frame for frame in traceback.extract_stack()[:-1] if "/torch/" not in frame.filename]
+        frames = [
+            frame for frame in traceback.extract_stack()[:-1] if not frame.filename.startswith(torch.__path__[0] + "/")
+        ]
         frame = next(frame for frame in reversed(frames) if not frame.filename.endswith("warnings.py"))
         if "synchronizing" in str(message) and frame.filename.startswith(str(ROOT / "rope_patch")):
             found.append(f"{frame.filename.rpartition('/')[2]}: {frame.line}")

@@ -10,7 +10,7 @@ from rope_patch import _savings
 from tests.unsloth.models import load_vision, save, stock
 from tests.unsloth.session import DEVICE, ON_GPU, unsloth
 
-from rope_patch.testing._processors import EOS, IMAGE, VISION_END, VISION_START  # isort: skip
+from rope_patch.testing._processors import EOS, IMAGE, PAD, VISION_END, VISION_START  # isort: skip
 
 pytestmark = pytest.mark.skipif(unsloth.__version__ < "2026", reason="this release has no vision GRPO")
 
@@ -47,7 +47,7 @@ def largest_errors(tmp_path, monkeypatch, family, shapes, settings, completion=N
     if not ON_GPU:  # Unsloth turns bf16 on by itself
         monkeypatch.setattr(torch, "set_autocast_enabled", lambda *_: None)
     if completion:
-        training.complete_with(model, lambda prompt, row: completion)
+        training.complete_with(model, completion)
 
     batches, scores = [], []
     loss = inspect.unwrap(trainer.compute_loss).__globals__["UnslothEfficientGRPO"]
@@ -85,4 +85,14 @@ def test_a_policy_that_writes_an_image(tmp_path, monkeypatch):
     rope_patch.apply(strict=True)
     settings = {"num_generations": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 1}
     written = [VISION_START, IMAGE, IMAGE, VISION_END, EOS]
-    assert largest_errors(tmp_path, monkeypatch, "qwen3_vl", [[(2, 2)]], settings, written) < TOLERANCE
+    assert largest_errors(tmp_path, monkeypatch, "qwen3_vl", [[(2, 2)]], settings, lambda *_: written) < TOLERANCE
+
+
+def test_a_prompt_and_its_image_are_run_once_for_completions_of_all_lengths(tmp_path, monkeypatch):
+    def write(prompt, row):
+        return [*range(10 * row, 11 * row + 1), EOS, *[PAD] * (3 - row)]
+
+    rope_patch.apply(strict=True)
+    before, settings = _savings.tokens.copy(), {"gradient_accumulation_steps": 1}
+    assert largest_errors(tmp_path, monkeypatch, "qwen3_vl", [[(4, 4)]], settings, write) < TOLERANCE
+    assert _savings.share_saved(before) > 0.6

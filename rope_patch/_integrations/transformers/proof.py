@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rope_patch import _notices
+from rope_patch import _backend, _notices
 from rope_patch._patching import Ledger, Unsupported, require
 from rope_patch._registry import Family
 
@@ -22,7 +22,7 @@ def on_trial(name: str, install: Callable[..., None], family: Family, module: Mo
     model = _tiny(require(module, family.class_name(family.text_model)))
     ids = torch.randint(5, 200, (1, sum(_LENGTHS)))
     positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None]
-    with torch.no_grad(), _notices.withheld() as repairs:
+    with torch.no_grad(), _backend.without_kernels(), _notices.withheld() as repairs:
         alone = torch.cat([model.forward(input_ids=each, use_cache=False)[0] for each in ids.split(_LENGTHS, 1)], 1)
         packed = model.forward(input_ids=ids, position_ids=positions, attention_mask=torch.ones_like(ids))[0]
     if "unpacked samples" in repairs or not torch.allclose(packed, alone, atol=1e-3):
