@@ -95,4 +95,5 @@ def test_a_prompt_and_its_image_are_run_once_for_completions_of_all_lengths(tmp_
     rope_patch.apply(strict=True)
     before, settings = _savings.tokens.copy(), {"gradient_accumulation_steps": 1}
     assert largest_errors(tmp_path, monkeypatch, "qwen3_vl", [[(4, 4)]], settings, write) < TOLERANCE
-    assert _savings.share_saved(before) > 0.6
+    # Unsloth scores two rows at a time here, so half is the most.
+    assert _savings.share_saved(before) > 0.4
