@@ -25,11 +25,11 @@ _VISION = "apply_rotary_pos_emb_vision"
 
 
 def install_text(family: Family, module: ModuleType, ledger: Ledger) -> None:
+    built_in = family.source == "built in"
     if hasattr(module, SECTIONED_ROPE):
         probes.sectioned(module, SECTIONED_ROPE, _merge_sections)
-        ledger.wrap(module, SECTIONED_ROPE, sectioned_rope, checkpointed=True)
+        ledger.wrap(module, SECTIONED_ROPE, partial(sectioned_rope, refuses=built_in), checkpointed=True)
         return
-    built_in = family.source == "built in"
     if family.latent_attention:
         probes.latent(module, LATENT)
         ledger.wrap(module, LATENT, partial(_latent_rope, refuses=built_in), checkpointed=True)
@@ -41,7 +41,7 @@ def install_text(family: Family, module: ModuleType, ledger: Ledger) -> None:
 
 def install_vision(family: Family, module: ModuleType, ledger: Ledger) -> None:
     probes.vision(module, _VISION)
-    ledger.wrap(module, _VISION, vision_rope, checkpointed=True)
+    ledger.wrap(module, _VISION, partial(vision_rope, refuses=family.source == "built in"), checkpointed=True)
 
 
 def text_rope(original: Function, rotation: probes.Rotation, refuses: bool) -> Function:
@@ -69,11 +69,12 @@ def plain_call(rotation: probes.Rotation, args: tuple[Any, ...], kwargs: dict[st
     return (args[0], args[0].detach().narrow(head_axis, 0, 0), *args[1:], head_axis == 1) if args[0].ndim == 4 else None
 
 
-def sectioned_rope(original: Function) -> Function:
+def sectioned_rope(original: Function, refuses: bool = True) -> Function:
     """For releases that hand each layer one table for each of time, height and width."""
 
     def rotate(q: Any, k: Any, cos: Any, sin: Any, mrope_section: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (args or kwargs) and cos.ndim == 4 and sin.ndim == 4 and _kernel_takes(q, k, cos[0], sin[0]):
+        plain = not (args or kwargs) and cos.ndim == 4 and sin.ndim == 4
+        if plain and _kernel_takes(q, k, cos[0], sin[0], refuses=refuses):
             merged = (_merge_sections(cos, mrope_section), _merge_sections(sin, mrope_section))
             return _rope_kernel(*in_stock_dtype(q, k, cos), *merged, heads_first=True)
         return original(q, k, cos, sin, mrope_section, *args, **kwargs)
@@ -81,12 +82,12 @@ def sectioned_rope(original: Function) -> Function:
     return rotate
 
 
-def vision_rope(original: Function) -> Function:
+def vision_rope(original: Function, refuses: bool = True) -> Function:
     def rotate(q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
         if not (args or kwargs) and q.ndim == 3 and cos.ndim in (2, 3):
             tables = (cos[None], sin[None]) if cos.ndim == 2 else (cos, sin)
             batch = (q[None], k[None])
-            if _kernel_takes(*batch, *tables, heads_first=False):
+            if _kernel_takes(*batch, *tables, heads_first=False, refuses=refuses):
                 q_out, k_out = _rope_kernel(*batch, *tables, heads_first=False)
                 return q_out.squeeze(0), k_out.squeeze(0)
         return original(q, k, cos, sin, *args, **kwargs)

@@ -5,6 +5,7 @@ Upstream's own `forward` runs on a view of the layer whose two norms do nothing.
 """
 
 import weakref
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -183,8 +184,7 @@ def _run_deferred(
 ) -> Any:
     swapped: dict[str, Any] = {"q_norm": deferred.q_norm, "k_norm": deferred.k_norm}
     if (indexer := layer._modules.get("indexer")) is not None:
-        # It rotates queries and keys of its own.
-        swapped["indexer"] = lambda **inputs: indexer(**{**inputs, "position_embeddings": tables})
+        swapped["indexer"] = partial(_index, indexer, tables)
     if len(args) > 1:
         args = (args[0], (deferred, tables[1]), *args[2:])
     else:
@@ -192,6 +192,13 @@ def _run_deferred(
     output = forward(LayerView(layer, **swapped), *args, **kwargs)
     deferred.check()
     return output
+
+
+def _index(indexer: Any, tables: Any, *by_position: Any, **inputs: Any) -> Any:
+    """It rotates queries and keys of its own. The releases that call it by position go on to slice cos."""
+    if by_position:
+        raise _NotRotated
+    return indexer(**{**inputs, "position_embeddings": tables})
 
 
 def _accept_deferred(original: Function) -> Function:
