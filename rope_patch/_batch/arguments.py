@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rope_patch._batch.media import MODALITIES, SECONDS, Modality
+from rope_patch._batch.media import ALL_MODALITIES, Modality
 
 Arguments = Mapping[str, Any]
 
 TYPES = "mm_token_type_ids"
 IGNORED_LABEL = -100
 ENCODED = "mm_encoder_outputs"
-MEDIA_KEYS = (*(key for modality in MODALITIES for key in (modality.pixels, modality.grids)), SECONDS, ENCODED)
+MEDIA_KEYS = (*(key for modality in ALL_MODALITIES for key in modality.keys), ENCODED)
 
 
 def tokens_of(arguments: Arguments) -> Any:
@@ -39,18 +39,22 @@ def encoded(arguments: Arguments, modality: Modality) -> Any:
 def has_features(arguments: Arguments, *modalities: Modality) -> bool:
     return any(
         arguments.get(modality.pixels) is not None or encoded(arguments, modality) is not None
-        for modality in modalities or MODALITIES
+        for modality in modalities or ALL_MODALITIES
     )
 
 
 def has_grids(arguments: Arguments) -> bool:
-    return any(arguments.get(modality.grids) is not None for modality in MODALITIES)
+    return any(arguments.get(modality.grids) is not None for modality in ALL_MODALITIES)
+
+
+def has_media(arguments: Arguments) -> bool:
+    return has_features(arguments) or has_grids(arguments)
 
 
 def drop_empty(arguments: dict[str, Any]) -> list[Modality]:
     """Take out the pixels and grids of no image at all, on which the tower fails, and say whose they were."""
     dropped = []
-    for modality in MODALITIES:
+    for modality in ALL_MODALITIES:
         present = [key for key in (modality.pixels, modality.grids) if arguments.get(key) is not None]
         if present and not any(len(arguments[key]) for key in present):
             dropped += [modality] if modality.pixels in present else []

@@ -1,4 +1,4 @@
-"""Images and videos as a batch holds them: a grid each, and one run of pixel rows for them all."""
+"""Images, videos and audio as a batch holds them: a grid each, and one run of pixel rows for them all."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rope_patch._batch.audio import Audio
 from rope_patch._batch.host import Array
 from rope_patch._errors import RopePatchError
 from rope_patch._scaling import LONGEST
 
-SECONDS = "second_per_grid_ts"
+# The seconds from one frame of a grid to the next, as Qwen2.5-VL and as the Omni families call them.
+SECONDS, CLOCK_SECONDS = "second_per_grid_ts", "video_second_per_grid"
 
 
 class Modality(NamedTuple):
@@ -20,11 +22,21 @@ class Modality(NamedTuple):
     token_type: int
     pixels: str
     grids: str
+    # Other arguments that have an entry for each image, video or audio.
+    extras: tuple[str, ...] = ()
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return self.pixels, self.grids, *self.extras
 
 
 IMAGE = Modality("image", 1, "pixel_values", "image_grid_thw")
-VIDEO = Modality("video", 2, "pixel_values_videos", "video_grid_thw")
+VIDEO = Modality("video", 2, "pixel_values_videos", "video_grid_thw", (SECONDS, CLOCK_SECONDS))
+# A spectrogram's mask says how long it is, as a grid does. Both are padded, and have one row for each audio.
+AUDIO = Modality("audio", 3, "input_features", "feature_attention_mask", ("audio_feature_lengths",))
+# What the vision tower takes; and all, in the order in which the towers run.
 MODALITIES = (IMAGE, VIDEO)
+ALL_MODALITIES = (AUDIO, *MODALITIES)
 
 
 class Scheme(NamedTuple):
@@ -37,16 +49,39 @@ class Scheme(NamedTuple):
     merge: int
     video_time: str = "timestamps"
     tokens_per_second: float = 1
+    # Where a video's frames are written with the image placeholder: the tokens before and after the whole video.
+    video_markers: tuple[int, int] | None = None
+    audio: Audio | None = None
+
+    @property
+    def modalities(self) -> tuple[Modality, ...]:
+        return MODALITIES if self.audio is None else ALL_MODALITIES
+
+    @property
+    def seconds_key(self) -> str:
+        return SECONDS if self.audio is None else CLOCK_SECONDS
 
     def token(self, modality: Modality) -> int:
+        if modality is AUDIO and self.audio is not None:
+            return self.audio.token
         return self.image_token if modality is IMAGE else self.video_token
+
+    def markers(self) -> list[tuple[int | None, int | None]]:
+        """Each pair of tokens that may stand before and after a run of placeholders."""
+        sound = None if self.audio is None else (self.audio.start_token, self.audio.end_token)
+        return [pair for pair in ((self.start_token, self.end_token), self.video_markers, sound) if pair]
+
+    def special_tokens(self) -> list[int]:
+        markers = (token for pair in self.markers() for token in pair if token is not None)
+        return [*map(self.token, self.modalities), *markers]
 
 
 @dataclass
 class Blocks:
-    """The unbroken runs of tokens that one modality's grids call for: an image, a video, or one frame of a video."""
+    """The runs of tokens that one modality's grids call for: an image, a video, one frame of a video, or an audio."""
 
     modality: Modality
+    # For audio, (1, 1, mel frames).
     grids: Array
     # [blocks, 3]: frames, height and width, in tokens.
     shapes: Array
@@ -55,11 +90,19 @@ class Blocks:
     items: Array
     # Time steps from one frame to the next; None stands for one.
     intervals: Array | None = None
+    # The same in seconds, where the call gave them.
+    seconds: Array | None = None
+
+    def describe(self, item: int) -> str:
+        grid = self.grids[item].tolist()
+        return f"{self.modality.grids}[{item}] " + (f"with {grid[2]} frames" if self.modality is AUDIO else f"= {grid}")
 
 
 def blocks_of(
     modality: Modality, grids: Array, scheme: Scheme, seconds: Array | None = None, most_tokens: float = math.inf
 ) -> Blocks:
+    if modality is AUDIO and scheme.audio is not None:
+        return _audio_blocks(grids, scheme.audio)
     grids = grids.reshape(0, 3) if grids.size == 0 else grids
     if grids.ndim != 2 or grids.shape[1] != 3:
         raise RopePatchError(
@@ -86,32 +129,46 @@ def blocks_of(
         shapes = shapes[items]
         shapes[:, 0] = 1
     elif modality is VIDEO and scheme.video_time == "seconds":
-        intervals = _intervals(seconds, shapes[:, 0], scheme.tokens_per_second)
-    return Blocks(modality, grids, shapes, np.multiply.reduce(shapes, 1), items, intervals)
+        seconds = None if seconds is None else seconds.reshape(-1)
+        intervals = _intervals(seconds, shapes[:, 0], scheme)
+    sizes = np.multiply.reduce(shapes, 1)
+    return Blocks(modality, grids, shapes, sizes, items, intervals, None if intervals is None else seconds)
 
 
-def _intervals(seconds: Array | None, frames: Array, tokens_per_second: float) -> Array:
-    seconds = np.ones(len(frames)) if seconds is None else seconds.reshape(-1)
+def _audio_blocks(mask: Array, audio: Audio) -> Blocks:
+    if mask.ndim != 2:
+        raise RopePatchError(f"{AUDIO.grids} has shape {list(mask.shape)}, not [audios, mel frames].")
+    frames = np.count_nonzero(mask, axis=1)
+    sizes, ones = audio.tokens_for(frames, audio.window), np.ones_like(frames)
+    if not sizes.all():
+        item = int(sizes.argmin())
+        raise RopePatchError(f"{AUDIO.grids}[{item}] has {frames[item]} frames, too few for one token. Leave it out.")
+    grids, shapes = (np.stack([ones, ones, each], 1) for each in (frames, sizes))
+    return Blocks(AUDIO, grids, shapes, sizes, np.arange(len(frames)))
+
+
+def _intervals(seconds: Array | None, frames: Array, scheme: Scheme) -> Array:
+    seconds = np.ones(len(frames)) if seconds is None else seconds
     if len(seconds) != len(frames) or not (np.isfinite(seconds) & (seconds >= 0)).all():
         raise RopePatchError(
-            f"{SECONDS} is {seconds.tolist()}, but it needs one finite, non-negative entry for each of the "
+            f"{scheme.seconds_key} is {seconds.tolist()}, but it needs one finite, non-negative entry for each of the "
             f"{len(frames)} videos. If you cut the batch yourself, use rope_patch.split_batch(batch, n)."
         )
-    if (seconds.astype(np.float64) * tokens_per_second * frames > LONGEST).any():
+    if (seconds.astype(np.float64) * scheme.tokens_per_second * frames > LONGEST).any():
         raise RopePatchError(
-            f"{SECONDS} is {seconds.tolist()}, which takes a video's positions past {LONGEST:,}. It is the time from "
-            "one frame of the grid to the next, in seconds: check the video's fps."
+            f"{scheme.seconds_key} is {seconds.tolist()}, which takes a video's positions past {LONGEST:,}. It is the "
+            "time from one frame of the grid to the next, in seconds: check the video's fps."
         )
-    return (seconds * tokens_per_second).astype(np.float32)
+    return (seconds * scheme.tokens_per_second).astype(np.float32)
 
 
 def take(batch: Mapping[str, Any], modality: Modality, grids: Array, *groups: Sequence[int]) -> list[dict[str, Any]]:
-    """For each group of images or videos, the batch's entries for this modality cut down to those, in that order."""
+    """For each group of this modality's items, the batch's entries for it cut down to those, in that order."""
     pixels = batch.get(modality.pixels)
-    pieces = () if pixels is None else pixels.split(grids.prod(1).tolist())
+    pieces = () if pixels is None else pixels.split(1 if modality is AUDIO else grids.prod(1).tolist())
     parts: list[dict[str, Any]] = [{} for _ in groups]
     for part, items in zip(parts, groups, strict=True):
-        for key in (modality.grids, SECONDS) if modality is VIDEO else (modality.grids,):
+        for key in (modality.grids, *modality.extras):
             if (value := batch.get(key)) is not None:
                 part[key] = value[list(items)] if isinstance(value, torch.Tensor) else [value[item] for item in items]
         if pixels is not None:

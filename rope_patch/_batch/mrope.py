@@ -12,7 +12,6 @@ from torch import Tensor
 
 from rope_patch._batch.host import Array
 from rope_patch._batch.slots import Placed, Tokens
-from rope_patch._errors import RopePatchError
 
 # Rows of the run table. Each slice holds the axes text, time, height and width.
 _BASE, _STRIDE, _PERIOD, _FIRST, _END = slice(0, 4), slice(4, 8), slice(8, 12), 12, 13
@@ -57,7 +56,7 @@ def _runs(tokens: Tokens, media: Sequence[Placed], starts: Array | None, pad: in
     if real is not None:
         cuts[1:-1] |= real[1:] != real[:-1]
     for placed in media:
-        cuts[placed.first] = cuts[placed.first + placed.blocks.sizes] = True
+        cuts[placed.first] = cuts[placed.end] = True
     edges = cuts.nonzero()[0]
     first, end, count = edges[:-1], edges[1:], len(edges) - 1
 
@@ -69,8 +68,6 @@ def _runs(tokens: Tokens, media: Sequence[Placed], starts: Array | None, pad: in
     intervals = None
     for placed in media:
         at = first.searchsorted(placed.first)
-        if starts is not None:
-            _check_unbroken(placed, steps[0, at], length)
         shapes = placed.blocks.shapes
         frames, height, width = shapes[:, 0], shapes[:, 1], shapes[:, 2]
         if placed.blocks.intervals is not None:
@@ -94,13 +91,3 @@ def _runs(tokens: Tokens, media: Sequence[Placed], starts: Array | None, pad: in
         table[_BASE, padding], table[_PERIOD, padding] = pad, 1
     reached -= origin
     return table, intervals, (reached[1] - reached[0])[end % length == 0, None]
-
-
-def _check_unbroken(placed: Placed, lengths: Array, row_length: int) -> None:
-    if (broken := (lengths != placed.blocks.sizes).nonzero()[0]).size:
-        block = broken[0]
-        raise RopePatchError(
-            f"In row {placed.first[block] // row_length}, position_ids start a new sample after {lengths[block]} of "
-            f"the {placed.blocks.sizes[block]} tokens of {placed.blocks.modality.name} {placed.blocks.items[block]}. "
-            "2-D position_ids count every token of a sample: pack whole samples, or pass 4-row ids (text, t, h, w)."
-        )

@@ -1,10 +1,12 @@
-"""Finds the tokens of each image and video in a call, and checks them before any kernel runs."""
+"""Finds the tokens of each image, video and audio in a call, and checks them before any kernel runs."""
+
+from typing import Any
 
 import numpy as np
 
 from rope_patch._batch.arguments import TYPES, Arguments, encoded, has_features, has_mrope_ids
 from rope_patch._batch.host import Array
-from rope_patch._batch.media import MODALITIES, Modality, Scheme, blocks_of
+from rope_patch._batch.media import AUDIO, IMAGE, VIDEO, Modality, Scheme, blocks_of
 from rope_patch._batch.slots import Placed, Tokens, check_pixels, place
 from rope_patch._errors import RopePatchError
 
@@ -12,16 +14,27 @@ from rope_patch._errors import RopePatchError
 _WORTH_DESCRIBING = 2**20
 
 
+def keys_to_read(scheme: Scheme) -> tuple[str, ...]:
+    return TYPES, scheme.seconds_key, *(modality.grids for modality in scheme.modalities)
+
+
 def place_media(
-    arguments: Arguments, tokens: Tokens, grids: dict[Modality, Array], seconds: Array | None, scheme: Scheme, past: int
+    arguments: Arguments, tokens: Tokens, host: dict[str, Any], scheme: Scheme, past: int
 ) -> tuple[Placed, ...]:
+    """``host`` has the values of `keys_to_read`."""
+    grids = {modality: own for modality in scheme.modalities if (own := host[modality.grids]) is not None}
+    upstream_finds_them = True
+    if scheme.video_markers is not None and VIDEO in grids:
+        _tell_frames_from_images(tokens, scheme, IMAGE in grids)
+        upstream_finds_them = IMAGE not in grids and arguments.get("input_ids") is not None
     # With positions of their own, callers may lay out, prune or mask an image's tokens as they like.
-    if has_mrope_ids(arguments) and all(_counts_agree(arguments, tokens, grids, each, scheme) for each in MODALITIES):
-        return ()
+    if has_mrope_ids(arguments) and upstream_finds_them:  # noqa: SIM102
+        if all(_counts_agree(arguments, tokens, grids, each, scheme) for each in scheme.modalities):
+            return ()
     if past and not has_features(arguments) and not _typed_as_media(tokens):
         return ()  # The grids are left over from the prompt.
     media = []
-    for modality in MODALITIES:
+    for modality in scheme.modalities:
         if (own := grids.get(modality)) is None:
             if has_features(arguments, modality):
                 raise RopePatchError(
@@ -30,14 +43,14 @@ def place_media(
                 )
             continue
         if not has_features(arguments, modality) and not _find_merged_features(tokens, modality, scheme):
-            if arguments.get("input_ids") is not None or not own.size:
+            if arguments.get("input_ids") is not None or not own.size or modality is AUDIO:
                 continue  # Grids with neither pixels nor placeholders are left over, and harmless.
             raise RopePatchError(
                 f"inputs_embeds came with {modality.grids}, but nothing says which of its {tokens.ids.shape[1]} "
                 f"columns hold the {modality.name}s. Pass {TYPES} of the same length, or position_ids from "
                 "get_rope_index."
             )
-        blocks = blocks_of(modality, own, scheme, seconds, max(tokens.ids.size, _WORTH_DESCRIBING))
+        blocks = blocks_of(modality, own, scheme, host[scheme.seconds_key], max(tokens.ids.size, _WORTH_DESCRIBING))
         media.append(place(tokens, blocks, scheme))
         if (pixels := arguments.get(modality.pixels)) is not None:
             check_pixels(pixels, modality, blocks.grids, media[-1])
@@ -51,6 +64,17 @@ def types_agree(tokens: Tokens, placed: Placed) -> bool:
     return not np.count_nonzero(differ if tokens.real is None else differ & tokens.real)
 
 
+def _tell_frames_from_images(tokens: Tokens, scheme: Scheme, has_images: bool) -> None:
+    """Where frames are written with the image placeholder, give them the video placeholder."""
+    assert scheme.video_markers is not None
+    frames = tokens.ids == scheme.image_token
+    if has_images:
+        columns = np.arange(1, frames.shape[1] + 1)
+        opened, closed = (np.maximum.accumulate(columns * (tokens.ids == each), 1) for each in scheme.video_markers)
+        frames &= opened > closed
+    tokens.ids = np.where(frames, scheme.video_token, tokens.ids)
+
+
 def _counts_agree(
     arguments: Arguments, tokens: Tokens, grids: dict[Modality, Array], modality: Modality, scheme: Scheme
 ) -> bool:
@@ -59,6 +83,8 @@ def _counts_agree(
         return placeholders == sum(map(len, output.pooler_output))
     if (pixels := arguments.get(modality.pixels)) is None:
         return True
+    if modality is AUDIO:
+        return modality in grids and placeholders == blocks_of(modality, grids[modality], scheme).sizes.sum()
     patches = grids[modality].prod(-1).sum() if modality in grids else None
     return patches == pixels.shape[:-1].numel() == placeholders * scheme.merge**2
 

@@ -1,11 +1,16 @@
 """The four positions of each token in a `Batch`: text, time, height and width."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from rope_patch._batch.host import Array
+from rope_patch._batch.media import Scheme
 from rope_patch._batch.mrope import mrope_positions
 from rope_patch._batch.record import Batch
+from rope_patch._batch.slots import Placed, Tokens, check_unbroken
+from rope_patch._batch.timeline import timeline_positions
 
 
 def text_positions(batch: Batch, ahead: Tensor | None, pad: int, skip_padding: bool, given: Tensor | None) -> Tensor:
@@ -36,11 +41,25 @@ def text_positions(batch: Batch, ahead: Tensor | None, pad: int, skip_padding: b
     return positions if real is None else positions.masked_fill(~real, pad)
 
 
-def media_positions(batch: Batch, ahead: Tensor | None, pad: int, given: Tensor | None) -> tuple[Tensor, Array]:
+def media_positions(
+    batch: Batch, scheme: Scheme, ahead: Tensor | None, pad: int, given: Tensor | None
+) -> tuple[Tensor, Array]:
     """The same for a batch with images or videos; and the ``[rows, 1]`` deltas that those add."""
     assert batch.tokens is not None
     starts = batch.starts.numpy() if batch.starts is not None and batch.packed else None
-    own, deltas = mrope_positions(batch.tokens, batch.media, batch.device, starts=starts, pad=pad)
+    own, deltas = own_positions(batch.tokens, batch.media, scheme, batch.device, starts, pad)
     if given is None and not batch.past:
         return own, deltas
     return text_positions(batch, ahead, pad, True, given) + (own - own[0]), deltas
+
+
+def own_positions(
+    tokens: Tokens, media: Sequence[Placed], scheme: Scheme, device: torch.device, starts: Array | None, pad: int
+) -> tuple[Tensor, Array]:
+    """The same with each sample starting from zero."""
+    if starts is not None:
+        for placed in media:
+            check_unbroken(placed, starts)
+    if scheme.audio is not None:
+        return timeline_positions(tokens, media, scheme, device, starts, pad)
+    return mrope_positions(tokens, media, device, starts=starts, pad=pad)

@@ -9,10 +9,18 @@ from torch import Tensor
 
 from rope_patch import _hints
 from rope_patch._batch import samples
-from rope_patch._batch.arguments import IGNORED_LABEL, TYPES, Arguments, has_mrope_ids, has_plain_mask, tokens_of
+from rope_patch._batch.arguments import (
+    IGNORED_LABEL,
+    TYPES,
+    Arguments,
+    has_media,
+    has_mrope_ids,
+    has_plain_mask,
+    tokens_of,
+)
 from rope_patch._batch.host import Array, to_host
-from rope_patch._batch.media import MODALITIES, SECONDS, Modality, Scheme
-from rope_patch._batch.placement import place_media
+from rope_patch._batch.media import MODALITIES, Modality, Scheme
+from rope_patch._batch.placement import keys_to_read, place_media
 from rope_patch._batch.segments import Segments
 from rope_patch._batch.slots import Placed, Tokens
 from rope_patch._errors import RopePatchError
@@ -56,6 +64,7 @@ class Batch:
     tokens: Tokens | None = None
     # Whether tokens with equal ids, positions and images are equal.
     comparable: bool = False
+    # None unless the call was read with a scheme.
     grids: dict[Modality, Array] | None = None
     media: tuple[Placed, ...] = ()
 
@@ -120,7 +129,7 @@ def read(arguments: Arguments, past: Any = 0, scheme: Scheme | None = None, ids:
     }
     was_read = scheme is not None or (length > 1 and not is_traced(tokens))
     if was_read:
-        more = (TYPES, SECONDS, *(modality.grids for modality in MODALITIES)) if scheme else ()
+        more = keys_to_read(scheme) if scheme else ()
         hints = _hints.current()
         # Rows with M-RoPE ids or embeddings of the caller's own may differ where their ids do not.
         comparable = hints.share and tokens.ndim == 2 and not has_mrope_ids(arguments)
@@ -133,7 +142,8 @@ def read(arguments: Arguments, past: Any = 0, scheme: Scheme | None = None, ids:
     else:
         wanted = {key: value.to(tokens.device) for key, value in wanted.items() if value is not None}
 
-    real, past_padding = _real_tokens(wanted.get("mask"), rows, length, past, checked=scheme is not None)
+    checked = scheme is not None and has_media(arguments)
+    real, past_padding = _real_tokens(wanted.get("mask"), rows, length, past, checked)
     real = None if real is None or (was_read and real.numpy().all()) else real
     facts: dict[str, Any] = {}
     numbers = _sample_numbers(wanted["mask"], length) if was_read and "mask" in wanted else None
@@ -147,7 +157,7 @@ def read(arguments: Arguments, past: Any = 0, scheme: Scheme | None = None, ids:
         facts.update(tokens=on_host, comparable=comparable)
     if scheme is not None:
         grids = {modality: host[modality.grids] for modality in MODALITIES if host[modality.grids] is not None}
-        facts.update(grids=grids, media=place_media(arguments, on_host, grids, host[SECONDS], scheme, past))
+        facts.update(grids=grids, media=place_media(arguments, on_host, host, scheme, past))
     return Batch(rows, length, tokens.device, was_read, past, real, past_padding, **facts)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rope_patch._batch.arguments import IGNORED_LABEL, Arguments
+from rope_patch._batch.media import MODALITIES
 from rope_patch._batch.record import Batch
 from rope_patch._batch.segments import Segments
 
@@ -71,9 +72,9 @@ def select(arguments: Arguments, batch: Batch, rows: Rows) -> dict[str, Any]:
 
 
 def _visual_sources(batch: Batch, rows: Rows, chosen: Tensor) -> Tensor:
-    if not batch.media:
+    if not (seen := [placed.slots for placed in batch.media if placed.blocks.modality in MODALITIES]):
         return rows.sources.to(chosen.device)[chosen]
-    slots = torch.from_numpy(np.logical_or.reduce([placed.slots for placed in batch.media])).flatten()
+    slots = torch.from_numpy(np.logical_or.reduce(seen)).flatten()
     return rows.sources[slots[rows.sources] & rows.real].to(chosen.device, non_blocking=True)
 
 

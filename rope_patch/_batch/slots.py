@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rope_patch._batch.host import Array
-from rope_patch._batch.media import Blocks, Modality, Scheme
+from rope_patch._batch.media import AUDIO, IMAGE, VIDEO, Blocks, Modality, Scheme
 from rope_patch._errors import RopePatchError
 
 _SPLIT_ADVICE = "rope_patch.split_batch(batch, n) cuts a batch by its grids."
@@ -29,8 +29,10 @@ class Placed:
     blocks: Blocks
     # [batch, seq]: the tokens that take a feature of the tower.
     slots: Array
-    # Where each block begins in the flattened batch.
+    # Where each block begins in the flattened batch, and where the next token is. Only a video and its soundtrack
+    # have other tokens in between: each other's.
     first: Array
+    end: Array
     # How many placeholders are plain text.
     as_text: int
 
@@ -38,6 +40,10 @@ class Placed:
         """The row and the column in which each image or video begins."""
         leading = self.blocks.items.searchsorted(np.arange(len(self.blocks.grids)))
         return np.divmod(self.first[leading], self.slots.shape[1])
+
+    def interleaved(self) -> Array:
+        """How many tokens of another modality lie in each block."""
+        return self.end - self.first - self.blocks.sizes
 
 
 def place(tokens: Tokens, blocks: Blocks, scheme: Scheme) -> Placed:
@@ -49,14 +55,33 @@ def place(tokens: Tokens, blocks: Blocks, scheme: Scheme) -> Placed:
 
 def try_to_place(tokens: Tokens, blocks: Blocks, scheme: Scheme) -> Placed | None:
     placeholders = tokens.ids == scheme.token(blocks.modality)
+    others = _may_interleave(tokens, blocks.modality, scheme)
     for slots in _readings(tokens, placeholders, blocks, scheme):
-        if (first := _fit(slots, blocks.sizes)) is not None and _masked_whole(tokens.real, slots, blocks.sizes):
-            return Placed(blocks, slots, first, int(np.count_nonzero(placeholders) - np.count_nonzero(slots)))
+        if (edges := _fit(slots, blocks.sizes, others)) is not None and _masked_whole(tokens.real, slots, blocks.sizes):
+            return Placed(blocks, slots, *edges, int(np.count_nonzero(placeholders) - np.count_nonzero(slots)))
     return None
+
+
+def marked_run(tokens: Tokens, modality: Modality, scheme: Scheme) -> tuple[int, int] | None:
+    """The row and column of the first placeholders between two markers that the caller has not called text."""
+    live = tokens.ids == scheme.token(modality)
+    if not np.count_nonzero(live[:, : tokens.prompt_columns]):
+        return None
+    if tokens.types is not None and tokens.types.shape == live.shape:
+        live &= tokens.types != 0
+    live = (live if tokens.real is None else live & tokens.real)[:, : tokens.prompt_columns]
+    rows, columns, _, opened, closed = _runs_and_markers(tokens, live, modality, scheme)
+    return next(zip(rows[opened & closed], columns[opened & closed], strict=True), None)
 
 
 def check_pixels(pixels: Any, modality: Modality, grids: Array, placed: Placed | None = None) -> None:
     """Raise unless there is one pixel row for each patch of the grids."""
+    if modality is AUDIO:
+        if len(pixels) != len(grids):
+            raise RopePatchError(
+                f"{AUDIO.pixels} has {len(pixels)} audios, but {AUDIO.grids} has {len(grids)}. {_SPLIT_ADVICE}"
+            )
+        return
     patches = grids.reshape(-1, 3).prod(1)
     rows, wanted = pixels.shape[:-1].numel() if pixels.numel() else 0, int(patches.sum())
     if rows == wanted:
@@ -72,6 +97,19 @@ def check_pixels(pixels: Any, modality: Modality, grids: Array, placed: Placed |
         f"{modality.pixels} was split evenly among samples, though it has a row for each patch and {modality.name}s "
         f"differ in size. {_SPLIT_ADVICE}"
     )
+
+
+def check_unbroken(placed: Placed, starts: Array) -> None:
+    """Raise if one of the ``[batch, seq]`` starts of packed samples lies inside a block."""
+    at = np.append(starts.ravel().nonzero()[0], starts.size)
+    following = at[at.searchsorted(placed.first, side="right")]
+    if (broken := (following < placed.end).nonzero()[0]).size:
+        block, first = broken[0], placed.first[broken[0]]
+        raise RopePatchError(
+            f"In row {first // starts.shape[1]}, position_ids start a new sample after {following[block] - first} of "
+            f"the {placed.end[block] - first} tokens of {placed.blocks.modality.name} {placed.blocks.items[block]}. "
+            "2-D position_ids count every token of a sample: pack whole samples, or pass 4-row ids (text, t, h, w)."
+        )
 
 
 def runs(marked: Array) -> tuple[Array, Array, Array]:
@@ -91,8 +129,7 @@ def _readings(tokens: Tokens, placeholders: Array, blocks: Blocks, scheme: Schem
         # Types that have drifted off the placeholders say nothing about them.
         if typed.any() and not (typed & ~live).any():
             yield typed
-    rows, columns, lengths = runs(live)
-    opened, closed = _markers(tokens.ids, rows, columns, lengths, scheme)
+    _, _, lengths, opened, closed = _runs_and_markers(tokens, live, blocks.modality, scheme)
     # A longer run between both markers is never called text: that is what a lost image looks like.
     for kept in (opened & closed, opened & closed & (lengths > 1)):
         slots = np.zeros_like(live)
@@ -109,28 +146,46 @@ def _masked_whole(real: Array | None, slots: Array, sizes: Array) -> bool:
     return not (np.add.reduceat(shown.astype(np.int64), sizes.cumsum() - sizes) % sizes).any()
 
 
-def _markers(ids: Array, rows: Array, columns: Array, lengths: Array, scheme: Scheme) -> tuple[Array, Array]:
-    """Whether each run follows a vision-start token, and whether a vision-end token follows it."""
+def _may_interleave(tokens: Tokens, modality: Modality, scheme: Scheme) -> Array | None:
+    """The tokens that may lie within this modality's blocks."""
+    if scheme.audio is None or modality is IMAGE:
+        return None
+    return tokens.ids == scheme.token(VIDEO if modality is AUDIO else AUDIO)
+
+
+def _runs_and_markers(tokens: Tokens, live: Array, modality: Modality, scheme: Scheme) -> tuple[Array, ...]:
+    """Each run's row, column and number of placeholders, and whether a marker opens it and whether one closes it."""
+    ids, others = tokens.ids, _may_interleave(tokens, modality, scheme)
+    rows, columns, lengths = runs(live if others is None else live | others[:, : live.shape[1]])
     before, after = ids[rows, np.maximum(columns - 1, 0)], ids[rows, np.minimum(columns + lengths, ids.shape[1] - 1)]
-    return before == scheme.start_token, after == scheme.end_token
+    opened = np.any([before == start for start, _ in scheme.markers()], 0)
+    closed = np.any([after == end for _, end in scheme.markers()], 0)
+    if others is not None:
+        count = live.cumsum(1)
+        lengths = count[rows, columns + lengths - 1] - count[rows, columns] + live[rows, columns]
+    return tuple(part[lengths > 0] for part in (rows, columns, lengths, opened, closed))
 
 
-def _fit(slots: Array, sizes: Array) -> Array | None:
-    """Where each block begins, if the blocks fill the slots exactly and none has a gap or spans two rows."""
-    at, ends = slots.ravel().nonzero()[0], sizes.cumsum()
+def _fit(slots: Array, sizes: Array, others: Array | None) -> tuple[Array, Array] | None:
+    """Where each block begins and ends, if they fill the slots exactly and none has a gap or spans two rows."""
+    kept = None if others is None else (~others).ravel().nonzero()[0]
+    at, ends = (slots.ravel() if kept is None else slots.ravel()[kept]).nonzero()[0], sizes.cumsum()
     if len(at) != (ends[-1] if len(ends) else 0):
         return None
-    first = at[ends - sizes]
-    broken = (at[ends - 1] - first >= sizes) | (first % slots.shape[1] + sizes > slots.shape[1])
-    return None if np.count_nonzero(broken) else first
+    first, last, width = at[ends - sizes], at[ends - 1], slots.shape[1]
+    gaps, end = last - first >= sizes, last + 1
+    if kept is not None:
+        first, last, end = kept[first], kept[last], np.append(kept, slots.size)[end]
+    row_ends = first - first % width + width
+    return None if np.count_nonzero(gaps | (last >= row_ends)) else (first, np.minimum(end, row_ends))
 
 
 def _describe_misfit(tokens: Tokens, blocks: Blocks, scheme: Scheme) -> str:
     name, grids, sizes = blocks.modality.name, blocks.modality.grids, blocks.sizes
     real = np.ones(tokens.ids.shape, bool) if tokens.real is None else tokens.real
     live = ((tokens.ids == scheme.token(blocks.modality)) & real)[:, : tokens.prompt_columns]
-    found = runs(live)
-    marked = np.logical_or(*_markers(tokens.ids, *found, scheme))
+    *found, opened, closed = _runs_and_markers(tokens, live, blocks.modality, scheme)
+    marked = opened | closed
     totals = f"In all there are {live.sum()} {name} placeholders, and {grids} calls for {sizes.sum()}."
     truncation = (
         f"Most likely truncation cut into the {name}: raise max_length (SFTConfig, the processor) or "
@@ -149,8 +204,7 @@ def _describe_misfit(tokens: Tokens, blocks: Blocks, scheme: Scheme) -> str:
             block -= 1
         elif block == len(sizes):
             return f"{start}, but 0 are left to fill: no {name} remains for them. {totals} Most likely {mix_up}"
-        item = blocks.items[block]
-        start += f", but {grids}[{item}] = {blocks.grids[item].tolist()} needs {sizes[block]}. {totals}"
+        start += f", but {blocks.describe(blocks.items[block])} needs {sizes[block]}. {totals}"
         return f"{start} {truncation} Otherwise {mix_up}" if left == length else f"{start} Most likely {mix_up}"
     # Only a row that reaches the full length can have been truncated.
     lengths = real[:, : tokens.prompt_columns].sum(1)

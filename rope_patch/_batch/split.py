@@ -1,4 +1,4 @@
-"""Cuts a batch with images or videos into micro-batches."""
+"""Cuts a batch with images, videos or audio into micro-batches."""
 
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
@@ -9,19 +9,20 @@ import numpy as np
 from torch import Tensor
 
 from rope_patch._batch.arguments import tokens_of
+from rope_patch._batch.audio import QWEN2_5_AUDIO, QWEN3_AUDIO
 from rope_patch._batch.host import Array, to_host
-from rope_patch._batch.media import MODALITIES, SECONDS, Modality, Scheme, blocks_of, take
-from rope_patch._batch.slots import Tokens, runs, try_to_place
+from rope_patch._batch.media import ALL_MODALITIES, AUDIO, IMAGE, MODALITIES, Blocks, Modality, Scheme, blocks_of, take
+from rope_patch._batch.slots import Tokens, check_pixels, runs, try_to_place
 from rope_patch._errors import RopePatchError
 
-# Every Qwen tower merges 2 x 2 patches into a token. It matters only where the ids are all there is to go by.
+# Every known tower merges 2 x 2 patches into a token. It matters only where the ids are all there is to go by.
 _MERGE = 2
 # Only a grid far beyond any batch is refused for its size; a smaller misfit gets a message that names its cause.
 _MOST_PATCHES_A_TOKEN = 4096
 
 
 def split_batch(batch: Mapping[str, Any], n: int) -> list[dict[str, Any]]:
-    """Cut a batch into ``n`` micro-batches of consecutive rows, each with its own images and videos.
+    """Cut a batch into ``n`` micro-batches of consecutive rows, each with its own images, videos and audio.
 
     Sizes differ by at most one row. A micro-batch with no image has no image keys. Tensors and lists with an entry for
     each row are cut too, as are 3-row and 4-row ``position_ids``; anything else goes to every micro-batch as it is.
@@ -39,12 +40,14 @@ def split_batch(batch: Mapping[str, Any], n: int) -> list[dict[str, Any]]:
     if n == 1:
         return [dict(batch)]
     edges = [0, *np.cumsum([len(part) for part in np.array_split(range(rows), n)]).tolist()]
-    media_keys = {SECONDS, *(key for modality in MODALITIES for key in (modality.pixels, modality.grids))}
+    # Spectrograms with no mask of that name are another kind of model's, with one to a row.
+    modalities = MODALITIES if batch.get(AUDIO.grids) is None else ALL_MODALITIES
+    media_keys = {key for modality in modalities for key in modality.keys}
     parts = [
         {key: _cut(key, value, rows, slice(start, end)) for key, value in batch.items() if key not in media_keys}
         for start, end in pairwise(edges)
     ]
-    for modality in MODALITIES:
+    for modality in modalities:
         if (grids := _checked_grids(batch, modality)) is None:
             continue
         groups = [range(*items) for items in pairwise(_owners(batch, modality, grids).searchsorted(edges))]
@@ -70,6 +73,9 @@ def _cut(key: str, value: Any, rows: int, chosen: slice) -> Any:
 def _checked_grids(batch: Mapping[str, Any], modality: Modality) -> Array | None:
     pixels, (grids,) = batch.get(modality.pixels), to_host([batch.get(modality.grids)])
     grids = np.zeros((0, 3), int) if grids is None else grids
+    if modality is AUDIO:
+        check_pixels(grids if pixels is None else pixels, AUDIO, grids)
+        return grids if len(grids) else None
     most_patches = _MOST_PATCHES_A_TOKEN * tokens_of(batch).shape[:2].numel()
     patches = blocks_of(modality, grids, Scheme(0, 0, None, None, merge=1), None, most_patches).sizes.sum()
     if pixels is not None and len(pixels) != patches:
@@ -81,38 +87,55 @@ def _checked_grids(batch: Mapping[str, Any], modality: Modality) -> Array | None
 
 
 def _owners(batch: Mapping[str, Any], modality: Modality, grids: Array) -> Array:
-    """The row of each image or video."""
+    """The row of each image, video or audio."""
     counts, types, ids, mask = to_host(
         [batch.get(key) for key in (f"num_{modality.name}s", "mm_token_type_ids", "input_ids", "attention_mask")]
     )
     if counts is not None and counts.sum() == len(grids):
         return np.arange(len(counts)).repeat(counts)
-    if types is not None:
+    if types is not None and modality is not AUDIO:
         # Only the count in each row is used, and that holds even where the types have drifted sideways.
-        ends, item_ends = (types == modality.token_type).sum(1).cumsum(), grids.prod(1).cumsum()
-        if ends[-1] and item_ends[-1] % ends[-1] == 0:
-            ends *= item_ends[-1] // ends[-1]
-            if np.isin(ends, [0, *item_ends]).all():
-                return ends.searchsorted(item_ends)
+        typed, patches = (types == modality.token_type).sum(1), grids.prod(1)
+        if (owners := _owners_by_counts(typed * (patches.sum() // max(typed.sum(), 1)), patches)) is not None:
+            return owners
     real = mask != 0 if ids is not None and mask is not None and mask.shape == ids.shape else None
-    found = set() if ids is None else set(_owners_by_ids(Tokens(ids, real), modality, grids))
+    interleaved = modality is not IMAGE and batch.get(AUDIO.grids) is not None
+    readings = [] if ids is None else _possible_blocks(modality, grids)
+    found = {owners for blocks in readings for owners in _owners_by_ids(Tokens(ids, real), blocks, interleaved)}
     if len(found) != 1:
+        types_help = "" if modality is AUDIO else " or mm_token_type_ids"
         raise RopePatchError(
             f"split_batch cannot tell which rows the {len(grids)} {modality.name}s belong to. If no {modality.name} "
-            f"was cut by truncation, add num_{modality.name}s, a count for each row, or mm_token_type_ids to the batch."
+            f"was cut by truncation, add num_{modality.name}s, a count for each row,{types_help} to the batch."
         )
     return np.array(found.pop())
 
 
-def _owners_by_ids(tokens: Tokens, modality: Modality, grids: Array) -> Iterator[tuple[int, ...]]:
+def _owners_by_counts(in_rows: Array, sizes: Array) -> Array | None:
+    """If each row has just enough tokens for some of the items."""
+    ends, item_ends = in_rows.cumsum(), sizes.cumsum()
+    return ends.searchsorted(item_ends) if ends[-1] == item_ends[-1] and np.isin(ends, [0, *item_ends]).all() else None
+
+
+def _possible_blocks(modality: Modality, grids: Array) -> list[Blocks]:
+    kinds = (QWEN2_5_AUDIO, QWEN3_AUDIO) if modality is AUDIO else (None,)
+    return [blocks_of(modality, grids, Scheme(0, 0, None, None, _MERGE, audio=audio)) for audio in kinds]
+
+
+def _owners_by_ids(tokens: Tokens, blocks: Blocks, interleaved: bool) -> Iterator[tuple[int, ...]]:
     """No model is at hand to name its placeholder, so try each token that occurs, and repeats, enough to be it."""
-    blocks = blocks_of(modality, grids, Scheme(0, 0, None, None, _MERGE))
     candidates, occurrences = np.unique(tokens.ids, return_counts=True)
     frequent = candidates[occurrences >= blocks.sizes.sum()]
     repeated = tokens.ids[:, 1:][tokens.ids[:, 1:] == tokens.ids[:, :-1]]
     for token in np.intersect1d(frequent, repeated) if blocks.sizes.max() > 1 else frequent:
-        rows, columns, lengths = runs(tokens.ids == token)
+        live = tokens.ids == token
+        rows, columns, lengths = runs(live)
         row, column, length = (part[lengths.argmax()] for part in (rows, columns, lengths))
         start, end = tokens.ids[row].take([column - 1, column + length], mode="clip")
         if (placed := try_to_place(tokens, blocks, Scheme(token, token, start, end, _MERGE))) is not None:
             yield tuple(placed.item_starts()[0].tolist())
+        elif interleaved:
+            # A video and its soundtrack break each other's runs.
+            in_rows = (live if tokens.real is None else live & tokens.real).sum(1)
+            if (owners := _owners_by_counts(in_rows, np.bincount(blocks.items, blocks.sizes))) is not None:
+                yield tuple(owners.tolist())

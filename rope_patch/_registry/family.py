@@ -13,7 +13,8 @@ class Family:
     name: str
     prefix: str
     module: str
-    # "census": found in a model, of an architecture that the tests have proved. "user": given to `register_family`.
+    # "census": of an architecture that the tests have proved, and offered each patch whose check it passes on this
+    # release. "user": given to `register_family`.
     source: Literal["built in", "census", "user"] = "built in"
     attention: str | None = "{}Attention"
     rotary: str | None = "{}RotaryEmbedding"
@@ -28,7 +29,7 @@ class Family:
     multimodal_model: str | None = None
     generation_model: str = "{}ForConditionalGeneration"
     vision_tower: str = "{}VisionModel"
-    vision_attention: str = "{}VisionAttention"
+    vision_attention: str | None = None
     media: MediaSpec | None = None
 
     def class_name(self, pattern: str | None) -> str:

@@ -237,7 +237,7 @@ def test_blank_passes_change_nothing(family, monkeypatch):
     (model, expected), passes = prepared(family, samples), []
     monkeypatch.setattr(ranks, "tower_is_shared", lambda model: True)
     monkeypatch.setattr(ranks, "_is_sharded", lambda tower: True)
-    monkeypatch.setattr(ranks, "_most_passes", lambda *_: 2)
+    monkeypatch.setattr(ranks, "_most_passes", lambda model, own, device: [2, 1][: len(own)])
     model.model.visual.register_forward_pre_hook(lambda *_: passes.append(1))
     for sample, alone in zip(samples, expected, strict=True):
         torch.testing.assert_close(model(**collate([sample])).logits[0], alone, atol=1e-4, rtol=0)

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rope_patch
+from rope_patch._integrations.transformers.releases import joining_model
 from rope_patch.testing import tiny_model
 from rope_patch.testing._processors import IMAGE, TRANSFORMERS_5, VIDEO, VISION_END, VISION_START
 from tests.multimodal.reference import VISION, Sample, collate, types_of
@@ -44,11 +45,14 @@ def build(family, recipes):
 
 @functools.cache
 def backbone(family):
-    return tiny_model(family).model
+    return joining_model(tiny_model(family))
 
 
 def rope_index(family, samples, side="left", **changes):
     inputs = {**collate(samples, side, pixels=False), "mm_token_type_ids": types_of(samples, side), **changes}
+    inputs["second_per_grids"] = inputs.get("video_second_per_grid")
+    if "feature_attention_mask" in inputs:
+        inputs["audio_seqlens"] = inputs["feature_attention_mask"].sum(1)
     taken = inspect.signature(backbone(family).get_rope_index).parameters
     return backbone(family).get_rope_index(**{key: value for key, value in inputs.items() if key in taken})
 

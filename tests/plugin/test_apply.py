@@ -175,5 +175,5 @@ def test_the_report_does_not_call_a_family_absent_because_unsloth_is():
 
 
 def test_an_unknown_tiny_model_lists_the_families():
-    with pytest.raises(rope_patch.RopePatchError, match=r"Unknown family 'qwen4'\. Known: deepseek_v3, llama"):
-        tiny_model("qwen4")
+    with pytest.raises(rope_patch.RopePatchError, match=r"Unknown family 'qwen0'\. Known: .*llama, mistral, qwen2"):
+        tiny_model("qwen0")

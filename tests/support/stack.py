@@ -14,10 +14,10 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def families(*names):
-    """Test parameters for these families (default: all), skipping those that this transformers lacks."""
+    """Test parameters for these families (default: the built-in ones), skipping those that this transformers lacks."""
     return [
         pytest.param(name, marks=pytest.mark.skipif(not has_family(name), reason=f"this transformers has no {name}"))
-        for name in names or FAMILIES
+        for name in names or (name for name, family in FAMILIES.items() if family.source == "built in")
     ]
 
 

@@ -19,7 +19,7 @@ _ALL_MODELS = "transformers.modeling_utils"
 _FOR_EACH_FAMILY = (
     ("rope", "attention", functions.install_text, ()),
     ("qk_norm_rope", "qk_norm", fusion.install, ()),
-    ("vision_rope", "media", functions.install_vision, ()),
+    ("vision_rope", "vision_attention", functions.install_vision, ()),
     ("dynamic_ntk", "rotary", dynamic.install, ()),
     ("fp32_frequencies", "rotary", precision.install, ()),
     ("length_warning", "rotary", length.install, ()),
@@ -30,7 +30,7 @@ _FOR_EACH_FAMILY = (
     (once.DROPPING, "rotary", once.install, ("packing",)),
     ("linear_attention_packing", "linear_attention", linear_attention.install, ("packing",)),
     ("linear_attention_padding", "linear_attention", linear_attention.install_padding, ()),
-    ("varlen_vision", "media", tower.install, ()),
+    ("varlen_vision", "vision_attention", tower.install, ()),
     ("multimodal_positions", "media", vision_entry.install, ()),
 )
 

@@ -26,9 +26,8 @@ def of(model: torch.nn.Module) -> Coverage:
             ("it holds no causal text model of transformers, so nothing of it is patched",),
         )
     packing = _packing(texts[0])
-    if any(hasattr(type(each), "get_rope_index") for each in model.modules()) and not any(
-        each.media for each in families
-    ):
+    numbering = [_family_of(each) for each in model.modules() if hasattr(type(each), "get_rope_index")]
+    if numbering and not any(each and _gets_positions(each) for each in numbering):
         gaps.append("the positions of its images and videos are transformers' own, and are not checked")
     rotates = any("Rotary" in type(each).__name__ for text in texts for each in text.modules())
     if (
@@ -71,6 +70,10 @@ def say_if_compiled_without_packing(model_class: Any) -> None:
 
 
 say_if_compiled_without_packing._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _gets_positions(family: Family) -> bool:
+    return ("multimodal_positions", family.module) in engine.active or "multimodal_positions" in engine.settings.skip
 
 
 def _packing(text_model: Any) -> str:

@@ -4,19 +4,15 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Mapping
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rope_patch._batch.arguments import TYPES, Arguments
-from rope_patch._batch.host import to_host
-from rope_patch._batch.media import IMAGE, SECONDS, VIDEO, Modality, Scheme, blocks_of
-from rope_patch._batch.mrope import mrope_positions
-from rope_patch._batch.slots import Tokens, place
-from rope_patch._patching import Unsupported, parameter_names, require
-from rope_patch._registry import MediaSpec
+from rope_patch._batch.arguments import Arguments
+from rope_patch._patching import require
+from rope_patch._registry import Family
 
 # Linear attention's padding mask comes from a function, or before 5.17 from a method of the text model.
 RECURRENT_MASK_FUNCTION, RECURRENT_MASK_METHOD = "create_recurrent_attention_mask", "_update_linear_attn_mask"
@@ -104,56 +100,17 @@ def has_rope_parameters(config_class: type) -> bool:
     return hasattr(config_class, "standardize_rope_params")
 
 
-class RopeIndexRules:
-    """What the installed `get_rope_index` does, found by calling it on a few tokens."""
+def joining_class(family: Family, module: ModuleType) -> Any:
+    """The class whose forward joins tower and text model. Up to 5.17, an Omni thinker does that beside its head."""
+    outer = getattr(module, family.class_name(family.generation_model), None)
+    name = family.class_name(family.multimodal_model)
+    return outer if hasattr(outer, "get_rope_index") and not hasattr(module, name) else require(module, name)
 
-    def __init__(self, model_class: type, spec: MediaSpec) -> None:
-        self._class, self.spec = model_class, spec
-        self._stock = require(model_class, "get_rope_index")
-        self.parameters = parameter_names(self._stock, "input_ids", "image_grid_thw", "attention_mask")
-        self.reads_types = TYPES in self.parameters
-        # Where this is False, a text-only forward numbers the columns and ignores the mask.
-        self.text_skips_padding = not hasattr(model_class, "compute_3d_position_ids")
-        self._is_right = functools.lru_cache(256)(self._agrees)
 
-        positions, delta, expected, expected_delta = self._compare(IMAGE, (1, 4, 6), 1.0, tokens_per_second=1)
-        if not torch.equal(positions[..., 1:], expected[..., 1:]) or delta not in (expected_delta, expected_delta - 1):
-            raise Unsupported("its get_rope_index places an image in a way that is not known")
-        self.pad = int(positions[0, 0, 0])
-        self.deltas_count_padding = delta != expected_delta
+def joining_model(model: Any) -> Any:
+    """The same for a model with a head."""
+    return model.model if hasattr(model.model, "get_rope_index") else model
 
-    def misplaces(self, modality: Modality, grid: tuple[int, ...], seconds: float, rate: float) -> bool:
-        """Whether stock gets the time of such an image or video wrong. A release that gets time right is not asked."""
-        mended = all(self._is_right(VIDEO, (5, 2, 2), each, 2) for each in (0.75, 2.0))
-        return not mended and not self._is_right(modality, grid, seconds, rate)
 
-    def _agrees(self, modality: Modality, grid: tuple[int, ...], seconds: float, rate: float) -> bool:
-        try:
-            positions, _, expected, _ = self._compare(modality, grid, seconds, rate)
-        except Exception:  # the answer only decides on a notice, so it must never stop a run
-            return False
-        return torch.equal(positions[..., 1:], expected[..., 1:])
-
-    def _compare(
-        self, modality: Modality, grid: tuple[int, ...], seconds: float, tokens_per_second: float
-    ) -> tuple[Tensor, int, Tensor, int]:
-        """Stock's positions and delta, then ours, for a row of one pad, some text and one image or video."""
-        scheme = Scheme(1, 2, 3, 4, 2, self.spec.video_time, tokens_per_second)
-        grids, times = torch.tensor([grid], device="cpu"), torch.tensor([seconds], device="cpu")
-        blocks = blocks_of(modality, grids.numpy(), scheme, times.numpy())
-        row = [0, 5] + [token for size in blocks.sizes for token in (3, *[modality.token_type] * size, 4)]
-        ids = torch.tensor([row], device="cpu")
-        tokens = Tokens(*to_host([ids, ids != 0]))
-        expected, expected_delta = mrope_positions(tokens, [place(tokens, blocks, scheme)], ids.device)
-
-        model: Any = object.__new__(self._class)
-        tower = SimpleNamespace(spatial_merge_size=2, tokens_per_second=tokens_per_second)
-        vars(model)["config"] = SimpleNamespace(
-            vision_config=tower, **dict(zip(self.spec.token_keys, scheme, strict=False))
-        )
-        arguments = {"attention_mask": (ids != 0).long(), modality.grids: grids, TYPES: ids * (ids < 3)}
-        if modality is not IMAGE:
-            arguments[SECONDS] = times
-        known = {name: value for name, value in arguments.items() if name in self.parameters}
-        positions, delta = self._stock(model, input_ids=ids, **known)
-        return positions, int(delta), expected[1:], int(expected_delta[0, 0])
+def text_model_in(joining: Any) -> Any:
+    return joining.language_model if hasattr(joining, "language_model") else joining.model

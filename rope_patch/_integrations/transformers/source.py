@@ -3,6 +3,7 @@
 import ast
 import inspect
 import textwrap
+import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -10,6 +11,9 @@ from typing import Any
 from rope_patch._patching import Unsupported, origin, parameter_names, require
 from rope_patch._patching.ledger import is_ours, layers
 from rope_patch._patching.patch import home
+
+# A registered look-alike's methods that have been seen to do what transformers' own do.
+vouched_for: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def is_stock(function: Callable[..., Any]) -> bool:
@@ -20,7 +24,7 @@ def is_untouched(method: Any) -> bool:
     """Whether a method, if there is one, is transformers' own beneath wrappers of ours and none of anybody else's."""
     functions = layers(getattr(method, "__func__", method))
     return method is None or all(
-        is_ours(each) or home(each).startswith(("transformers.", "torch.")) for each in functions
+        is_ours(each) or home(each).startswith(("transformers.", "torch.")) or each in vouched_for for each in functions
     )
 
 

@@ -14,8 +14,8 @@ from types import ModuleType
 from typing import Any
 
 from rope_patch._integrations import neighbours
-from rope_patch._integrations.transformers.releases import RopeIndexRules
 from rope_patch._integrations.transformers.vision import generation
+from rope_patch._integrations.transformers.vision.rules import RopeIndexRules
 from rope_patch._integrations.unsloth import trainer
 from rope_patch._patching import Ledger, Patch, require
 from rope_patch._patching.engine import engine

@@ -45,9 +45,13 @@ def recall(cache: Any, batch: Batch, before_beams: bool = False) -> Tensor | Non
 def remember(cache: Any, batch: Batch, positions: Tensor, ahead: Tensor | None) -> None:
     """Add the batch's ``[4, rows, length]`` positions to the history, which ended with ``ahead``."""
     past, reached = batch.past, torch.stack([positions[0], positions[1:].amax(0)])
+    columns = torch.arange(batch.length, device=positions.device)
     if batch.real is not None:
-        reached = torch.where(batch.on_device(batch.real), reached, past - 1 if ahead is None else ahead + (past - 1))
-    history = reached.cummax(2).values - torch.arange(past, past + batch.length, device=positions.device)
+        # Padding stands where the last real token did.
+        last = torch.where(batch.on_device(batch.real), columns, -1).cummax(1).values
+        reached = reached.gather(2, last.clamp(min=0).expand(2, -1, -1))
+        reached = torch.where(last >= 0, reached, past - 1 if ahead is None else ahead + (past - 1))
+    history = reached - (columns + past)
     if past:
         old = history.new_zeros(2, 1, 1) if ahead is None else getattr(cache, _HISTORY, None)
         old = ahead if old is None else old

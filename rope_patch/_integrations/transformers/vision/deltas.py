@@ -10,8 +10,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from rope_patch import _notices
 from rope_patch._batch.host import Array
 from rope_patch._batch.record import Batch
-from rope_patch._integrations.transformers.releases import RopeIndexRules
 from rope_patch._integrations.transformers.vision.cache import DELTAS
+from rope_patch._integrations.transformers.vision.rules import RopeIndexRules
 
 # For each tensor that we have published: its values if the host knows them, and the column from which they hold.
 _published: Any = WeakIdKeyDictionary()
@@ -27,7 +27,7 @@ def publish(model: Any, rules: RopeIndexRules, batch: Batch, positions: Tensor, 
         following = following if batch.past_padding is None else following + batch.on_device(batch.past_padding)
     model.rope_deltas = following - (batch.past + batch.length)
     values = (0 if added is None else added) - padding * rules.deltas_count_padding
-    ends = [((each.first % batch.length) + each.blocks.sizes).max(initial=0) for each in batch.media]
+    ends = [((each.end - 1) % batch.length + 1).max(initial=0) for each in batch.media]
     known = None if batch.past or batch.positions is not None else tuple(values[:, 0].tolist())
     _published[model.rope_deltas] = known, batch.past + max(ends, default=batch.length)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rope_patch._batch.arguments import Arguments
 from rope_patch._batch.host import Array, to_host
-from rope_patch._batch.media import Blocks, Modality
+from rope_patch._batch.media import AUDIO, Blocks, Modality
 from rope_patch._batch.record import Batch
 from rope_patch._patching.views import View
 
@@ -17,11 +17,12 @@ from rope_patch._patching.views import View
 def find_equals(arguments: Arguments, batch: Batch) -> dict[Modality, Array]:
     """For each image or video, the first that equals it. Costs up to two reads, and none if no two grids are equal."""
     same_as = {}
-    for blocks in (placed.blocks for placed in batch.media):
+    # Audio is never compared, so rows part where it begins.
+    for blocks in (placed.blocks for placed in batch.media if placed.blocks.modality is not AUDIO):
         modality, pixels = blocks.modality, arguments.get(blocks.modality.pixels)
         # Some callers work out the tower's indices ahead, for all the images.
         prepared = any(
-            name.startswith(f"{modality.name}_") and name != modality.grids and value is not None
+            name.startswith(f"{modality.name}_") and name not in modality.keys and value is not None
             for name, value in arguments.items()
         )
         if (

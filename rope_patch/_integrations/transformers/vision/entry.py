@@ -10,17 +10,25 @@ from torch import Tensor
 from rope_patch import _notices
 from rope_patch._batch import record
 from rope_patch._batch.arguments import drop_empty, has_features, has_grids, has_mrope_ids, tokens_of
-from rope_patch._batch.media import MODALITIES, Modality
+from rope_patch._batch.media import ALL_MODALITIES, AUDIO, IMAGE, VIDEO, Modality
 from rope_patch._batch.positions import text_positions
 from rope_patch._batch.record import Batch
 from rope_patch._integrations.transformers import releases, source
 from rope_patch._integrations.transformers.handoff import KEYWORD, Handoff
-from rope_patch._integrations.transformers.releases import RopeIndexRules
 from rope_patch._integrations.transformers.text.once import SHARING
-from rope_patch._integrations.transformers.vision import cache, deltas, generation, numbering, ranks, rope_index
+from rope_patch._integrations.transformers.vision import (
+    cache,
+    deltas,
+    generation,
+    likeness,
+    numbering,
+    ranks,
+    rope_index,
+)
 from rope_patch._integrations.transformers.vision.distinct_media import TowerForEquals, find_equals
 from rope_patch._integrations.transformers.vision.numbering import Numbered
-from rope_patch._patching import Ledger, parameter_names, require
+from rope_patch._integrations.transformers.vision.rules import RopeIndexRules
+from rope_patch._patching import Ledger, origin, parameter_names, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
 from rope_patch._patching.views import twin
@@ -30,16 +38,20 @@ from rope_patch._tracing import is_traced, under_other_tracer
 
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     assert family.multimodal_model and family.media
-    model_class = require(module, family.class_name(family.multimodal_model))
+    model_class = releases.joining_class(family, module)
+    outer_class = require(module, family.class_name(family.generation_model))
     parameter_names(
         require(model_class, "get_placeholder_mask"), "input_ids", "inputs_embeds", "image_features", "video_features"
     )
     rules = RopeIndexRules(model_class, family.media)
-    # Ours never calls what it replaces, so somebody's wrapper stays in its place.
-    if source.is_untouched(model_class.get_rope_index):
-        ledger.wrap(model_class, "get_rope_index", partial(rope_index.build, rules))
+    if family.source != "built in":
+        likeness.check(family, module, model_class, rules)
+    for owner in dict.fromkeys((model_class, outer_class)):
+        # Ours never calls what it replaces, so somebody's wrapper stays in its place.
+        if hasattr(owner, "get_rope_index") and source.is_untouched(owner.get_rope_index):
+            ledger.wrap(owner, "get_rope_index", partial(rope_index.build, rules))
     ledger.wrap(model_class, "forward", partial(_entry, rules, family.module))
-    generation.install(require(module, family.class_name(family.generation_model)), rules, ledger)
+    generation.install(outer_class, rules, ledger)
     if (own_cache := getattr(module, family.class_name(releases.OWN_CACHE), None)) is not None:
         cache.follow_edits(own_cache, ledger)
 
@@ -79,19 +91,24 @@ def _entry(rules: RopeIndexRules, module: str, original: Function) -> Function:
             arguments["position_ids"] = numbered.positions[1:] if given is None else numbered.positions
         if media or ranks.tower_is_shared(model):
             runner = prepare(model, rules, arguments, batch)
-        if batch.was_read and not traced and ("packing", module) in engine.active:
+        if batch.was_read and not traced and (packer := _packing_module(model, module)):
             arguments[KEYWORD] = handoff = Handoff(batch, arguments)
-            if batch.comparable and (SHARING, module) in engine.active and (same_as := find_equals(arguments, batch)):
-                handoff.same_as, runner = (
-                    same_as,
-                    twin(runner, visual=TowerForEquals(model.visual, arguments, batch, same_as)),
-                )
+            if batch.comparable and (SHARING, packer) in engine.active and (same_as := find_equals(arguments, batch)):
+                handoff.same_as = same_as
+                runner = twin(runner, visual=TowerForEquals(model.visual, arguments, batch, same_as))
         output = original(runner, **arguments)
         if batch.was_read:
             finish(model, output, numbered)
         return output
 
     return forward
+
+
+def _packing_module(model: Any, module: str) -> str | None:
+    """The module whose text model takes the handoff, which may be another family's."""
+    if ("packing", module) not in engine.active:
+        module = origin(type(releases.text_model_in(model)).forward)
+    return module if ("packing", module) in engine.active else None
 
 
 def _under_other_tracer(tokens: Tensor, arguments: dict[str, Any]) -> bool:
@@ -108,18 +125,22 @@ def _with_empty(arguments: dict[str, Any], emptied: list[Modality]) -> dict[str,
 
 def _prepare_tower(model: Any, rules: RopeIndexRules, arguments: dict[str, Any], batch: Batch) -> Any:
     """The model, or a twin of it that knows which placeholders take the tower's features."""
-    slots = {
-        placed.blocks.modality: batch.on_device(torch.from_numpy(placed.slots))
-        for placed in batch.media
-        if placed.as_text and has_features(arguments, placed.blocks.modality)
-    }
-    if slots:
+    filled = {each.blocks.modality: each for each in batch.media if has_features(arguments, each.blocks.modality)}
+    if unclear := [modality for modality, placed in filled.items() if placed.as_text]:
         _notices.repaired(
             "stray_placeholders",
-            "a batch had image or video placeholders that belong to no image, as a policy may write. They are text.",
+            "a batch had placeholders that belong to no image, video or audio, as a policy may write. They are text.",
         )
+    if rules.spec.video_marker_keys and any(placed.blocks.modality is VIDEO for placed in batch.media):
+        unclear = list(filled)
+        if len(filled) > 1:
+            _notices.repaired(
+                "images_and_videos",
+                "a batch had both images and videos, which share a placeholder. The video markers tell them apart.",
+            )
+    slots = {modality: batch.on_device(torch.from_numpy(filled[modality].slots)) for modality in unclear}
     if ranks.tower_is_shared(model) and not (batch.length == 1 and releases.cache_of(arguments) is not None):
-        for modality, blank in ranks.missing_passes(model, rules.spec, arguments, batch.device).items():
+        for modality, blank in ranks.missing_passes(model, rules.spec, arguments, batch.device, ALL_MODALITIES).items():
             arguments.update(blank)
             # Its single feature broadcasts to the no places that it is given.
             slots[modality] = torch.zeros(batch.rows, batch.length, dtype=torch.bool, device=batch.device)
@@ -132,7 +153,9 @@ def _placeholder_masks(
     # Asked without the features, upstream counts nothing. They were counted before the tower ran.
     return tuple(
         slots[modality].to(mask.device)[..., None].expand_as(mask) if modality in slots else mask
-        for modality, mask in zip(MODALITIES, model.get_placeholder_mask(input_ids, inputs_embeds), strict=True)
+        for modality, mask in zip(
+            (IMAGE, VIDEO, AUDIO), model.get_placeholder_mask(input_ids, inputs_embeds), strict=False
+        )
     )
 
 

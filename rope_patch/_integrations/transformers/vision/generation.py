@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rope_patch import _notices
 from rope_patch._batch.arguments import (
     ENCODED,
     MEDIA_KEYS,
@@ -15,16 +16,18 @@ from rope_patch._batch.arguments import (
     encoded,
     has_features,
     has_grids,
+    has_media,
     has_mrope_ids,
     tokens_of,
 )
-from rope_patch._batch.host import to_host
-from rope_patch._batch.media import MODALITIES, take
+from rope_patch._batch.host import Array, to_host
+from rope_patch._batch.media import AUDIO, MODALITIES, take
 from rope_patch._batch.slots import Placed, check_pixels
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations.transformers import releases
-from rope_patch._integrations.transformers.releases import RopeIndexRules
+from rope_patch._integrations.transformers.releases import joining_model
 from rope_patch._integrations.transformers.vision import numbering, ranks
+from rope_patch._integrations.transformers.vision.rules import RopeIndexRules
 from rope_patch._patching import Ledger, parameter_names
 from rope_patch._patching.ledger import Function
 
@@ -47,7 +50,7 @@ def _number_the_prompt(rules: RopeIndexRules, original: Function) -> Function:
     parameter_names(original, "inputs_tensor", "model_kwargs")
 
     def prepare(self: Any, inputs_tensor: Tensor, model_kwargs: dict[str, Any]) -> Tensor:
-        if not numbering.is_left_to_us(self.model):
+        if not numbering.is_left_to_us(joining_model(self)):
             return original(self, inputs_tensor, model_kwargs)
         drop_empty(model_kwargs)
         whole = _with_tokens(model_kwargs, inputs_tensor)
@@ -56,12 +59,12 @@ def _number_the_prompt(rules: RopeIndexRules, original: Function) -> Function:
         # The caller passes either the whole conversation or only what the cache lacks; the mask tells which.
         length = inputs_tensor.shape[1]
         cached = past if past < length and (mask is None or mask.shape[-1] == length) else 0
-        chunk = _uncached(self.model, rules, whole, cached)
+        chunk = _uncached(joining_model(self), rules, whole, cached)
         for key in MEDIA_KEYS:
             model_kwargs.pop(key, None)
         model_kwargs.update({key: chunk[key] for key in MEDIA_KEYS if key in chunk})
         # Cached columns are cut off before any forward, but they are counted.
-        return torch.nn.functional.pad(_number(self.model, rules, chunk), (past, 0))
+        return torch.nn.functional.pad(_number(joining_model(self), rules, chunk), (past, 0))
 
     return prepare
 
@@ -72,7 +75,7 @@ def _number_each_step(rules: RopeIndexRules, original: Function) -> Function:
 
     def prepare(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         whole = dict(zip(names, args, strict=False), **kwargs)
-        if whole.get("position_ids") is not None or not numbering.is_left_to_us(self.model):
+        if whole.get("position_ids") is not None or not numbering.is_left_to_us(joining_model(self)):
             return original(self, **whole)
         drop_empty(whole)
         # Any ids keep upstream from working out its own.
@@ -83,10 +86,10 @@ def _number_each_step(rules: RopeIndexRules, original: Function) -> Function:
         else:
             source = whole["input_ids"] if tokens.ndim == 2 else whole["inputs_embeds"]
             cached = source.shape[1] - tokens.shape[1]
-            chunk = _uncached(self.model, rules, _with_tokens(whole, source), cached)
+            chunk = _uncached(joining_model(self), rules, _with_tokens(whole, source), cached)
             # Upstream drops all pixels once the cache holds anything, even those of a new image.
             prepared.update({key: chunk.get(key) for key in MEDIA_KEYS if key in prepared})
-        prepared["position_ids"] = _number(self.model, rules, _with_tokens(chunk, tokens))
+        prepared["position_ids"] = _number(joining_model(self), rules, _with_tokens(chunk, tokens))
         return prepared
 
     return prepare
@@ -105,9 +108,9 @@ def _encode_ahead(rules: RopeIndexRules, original: Function) -> Function:
                 # Where the caller gave position ids, nothing has checked these yet.
                 if (pixels := model_kwargs.get(modality.pixels)) is not None:
                     check_pixels(pixels, modality, to_host([own])[0])
-        if ranks.tower_is_shared(self.model):
-            for blank in ranks.missing_passes(self.model, rules.spec, model_kwargs, self.device).values():
-                self.model.get_image_features(*blank.values())
+        if ranks.tower_is_shared(model := joining_model(self)):
+            for blank in ranks.missing_passes(model, rules.spec, model_kwargs, self.device, MODALITIES).values():
+                model.get_image_features(*blank.values())
         return {**original(self, model_kwargs), **grids}
 
     return prepare
@@ -127,14 +130,26 @@ def _repeat_rows(rules: RopeIndexRules, original: Function) -> Function:
         drop_empty(inputs)
         whole = _with_tokens(inputs, inputs["inputs_embeds"] if ids is None or not ids.numel() else ids)
         media = {key: inputs.pop(key) for key in MEDIA_KEYS if key in inputs}
-        for placed in _placed(self.model, rules, whole):
+        for placed in _placed(joining_model(self), rules, whole):
             rows = placed.item_starts()[0]
+            if rules.spec.audio is not None:
+                _count_if_mixed_up(media, placed, rows)
             items = np.tile(np.arange(len(rows)), copies)
             _keep(media, placed, items[rows[items].argsort(kind="stable")].tolist())
         ids, inputs = original(self, **inputs)
         return ids, {**inputs, **media}
 
     return expand
+
+
+def _count_if_mixed_up(media: dict[str, Any], placed: Placed, rows: Array) -> None:
+    """The Omni thinkers repeat each patch, and each audio, as if it were a row of the batch."""
+    modality = placed.blocks.modality
+    if media.get(modality.pixels) is not None and (modality is not AUDIO or len(np.unique(rows)) < len(rows)):
+        _notices.repaired(
+            "repeated_media",
+            f"for beams or several answers, transformers would have mixed up {modality.pixels}. Each gets its own.",
+        )
 
 
 def _with_tokens(inputs: dict[str, Any], tokens: Tensor) -> dict[str, Any]:
@@ -183,6 +198,4 @@ def _placed(model: Any, rules: RopeIndexRules, whole: dict[str, Any]) -> tuple[P
 
 
 def _number(model: Any, rules: RopeIndexRules, inputs: dict[str, Any]) -> Tensor:
-    return numbering.number(
-        model, rules, inputs, has_grids(inputs) or has_features(inputs), for_generate=True
-    ).positions
+    return numbering.number(model, rules, inputs, has_media(inputs), for_generate=True).positions

@@ -9,16 +9,14 @@ from torch import Tensor
 from rope_patch import _notices
 from rope_patch._batch import record
 from rope_patch._batch.arguments import TYPES, Arguments, has_grids, has_mrope_ids
-from rope_patch._batch.media import IMAGE
+from rope_patch._batch.media import AUDIO, IMAGE, VIDEO, Scheme
 from rope_patch._batch.placement import types_agree
 from rope_patch._batch.positions import media_positions, text_positions
 from rope_patch._batch.record import Batch
 from rope_patch._integrations.transformers import releases, source
-from rope_patch._integrations.transformers.releases import RopeIndexRules
-from rope_patch._integrations.transformers.vision import cache, deltas
+from rope_patch._integrations.transformers.vision import cache, deltas, lost_pixels
+from rope_patch._integrations.transformers.vision.rules import NUMBERING_METHODS, RopeIndexRules
 from rope_patch._patching.ledger import is_ours
-
-_OWN_METHODS = ("get_rope_index", "compute_3d_position_ids", "get_vision_position_ids")
 
 
 @dataclass
@@ -37,20 +35,20 @@ def is_left_to_us(model: Any) -> bool:
     if torch.compiler.is_compiling():
         own = [] if is_ours(type(model).get_rope_index) else ["get_rope_index"]
     else:
-        own = [name for name in _OWN_METHODS if not source.is_untouched(getattr(type(model), name, None))]
-    if own := own + [name for name in _OWN_METHODS if name in vars(model)]:
+        own = [name for name in NUMBERING_METHODS if not source.is_untouched(getattr(type(model), name, None))]
+    if own := own + [name for name in NUMBERING_METHODS if name in vars(model)]:
         _notices.say_once("own_rope_index", f"{type(model).__name__} has its own {own[0]}, which is left in charge.")
     return not own
 
 
 def read(model: Any, rules: RopeIndexRules, arguments: Arguments, media: bool = True) -> Batch:
     past = releases.past_length(arguments)
-    if not media:
+    if not media and not lost_pixels.is_free_to_check(arguments):
         return record.read(arguments, past)
     scheme, ids = rules.spec.scheme(model.config), None
     if arguments.get("input_ids") is None:
         # Upstream knows the vision tokens by their embeddings. All others get the id -1.
-        embeddings, special = arguments["inputs_embeds"], [token for token in scheme[:4] if token is not None]
+        embeddings, special = arguments["inputs_embeds"], scheme.special_tokens()
         with torch.no_grad():
             vectors = model.get_input_embeddings()(torch.tensor(special).to(embeddings.device, non_blocking=True))
         ids = torch.full(embeddings.shape[:2], -1, device=embeddings.device)
@@ -63,34 +61,42 @@ def number(
     model: Any, rules: RopeIndexRules, arguments: Arguments, media: bool, for_generate: bool = False
 ) -> Numbered:
     batch, given = read(model, rules, arguments, media), arguments.get("position_ids")
-    own_cache = releases.cache_of(arguments)
+    own_cache, scheme = releases.cache_of(arguments), None if batch.grids is None else rules.spec.scheme(model.config)
+    if scheme is not None and not for_generate:
+        lost_pixels.check(arguments, batch, scheme, model.training and torch.is_grad_enabled())
     ahead = recalled = cache.recall(own_cache, batch, for_generate)
     if has_mrope_ids(arguments):
         return Numbered(batch, arguments["position_ids"], ahead, True)
     if ahead is None and own_cache is not None and given is None:
         ahead = deltas.for_foreign_cache(model, rules, batch)
     added, skip_padding = None, for_generate or rules.text_skips_padding or (has_grids(arguments) and not batch.past)
-    if batch.media:
-        _count_repairs(model, rules, arguments, batch)
-        positions, added = media_positions(batch, ahead, rules.pad, given)
+    if batch.media and scheme is not None:
+        _count_repairs(rules, scheme, arguments, batch)
+        positions, added = media_positions(batch, scheme, ahead, rules.pad, given)
     else:
         positions = text_positions(batch, ahead, rules.pad, skip_padding, given)
         if recalled is not None and given is None and not torch.compiler.is_compiling():
             # Given a mask, the later releases' forward numbers every column of it, the cached ones too.
-            deltas.count_if_stale(
-                model, own_cache, batch, not skip_padding and arguments.get("attention_mask") is not None
-            )
+            trips = rules.computes_positions_apart and not for_generate and arguments.get("attention_mask") is not None
+            deltas.count_if_stale(model, own_cache, batch, trips)
     published = batch.was_read and (bool(batch.media) or (skip_padding and given is None))
     if published:
         deltas.publish(model, rules, batch, positions, added)
     return Numbered(batch, positions, ahead, published)
 
 
-def _count_repairs(model: Any, rules: RopeIndexRules, arguments: Arguments, batch: Batch) -> None:
-    if batch.positions is None and arguments.get("input_ids") is not None:
-        count_rope_index_faults(model, rules, batch)
+def _count_repairs(rules: RopeIndexRules, scheme: Scheme, arguments: Arguments, batch: Batch) -> None:
+    if all(placed.blocks.modality is AUDIO for placed in batch.media):
         return
-    cause = "inputs_embeds" if batch.positions is None else "2-D position_ids"
+    if batch.positions is not None:
+        cause = "2-D position_ids"
+    elif arguments.get("input_ids") is None:
+        cause = "inputs_embeds"
+    elif scheme.audio is not None and arguments.get("attention_mask") is None:
+        cause = "no attention_mask"
+    else:
+        count_rope_index_faults(rules, scheme, arguments, batch)
+        return
     _notices.repaired("flat_positions", f"with {cause}, images would be numbered like text. They get M-RoPE.")
     if batch.unclear is not None:
         _notices.say_once(
@@ -100,10 +106,17 @@ def _count_repairs(model: Any, rules: RopeIndexRules, arguments: Arguments, batc
         )
 
 
-def count_rope_index_faults(model: Any, rules: RopeIndexRules, batch: Batch) -> None:
+def count_rope_index_faults(rules: RopeIndexRules, scheme: Scheme, arguments: Arguments, batch: Batch) -> None:
     """Count the ways in which stock's `get_rope_index` would have failed on this batch."""
     assert batch.tokens is not None
-    scheme = rules.spec.scheme(model.config)
+    if scheme.audio is not None:
+        told = bool(arguments.get("use_audio_in_video"))
+        if any(((each.interleaved() > 0) != told).any() for each in batch.media if each.blocks.modality is VIDEO):
+            _notices.repaired(
+                "audio_in_video",
+                f"use_audio_in_video={told} did not fit every video, so the ids say which ones have a soundtrack.",
+            )
+        return
     if rules.reads_types and not all(types_agree(batch.tokens, placed) for placed in batch.media):
         _notices.repaired(
             "token_types",

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from rope_patch._batch import record
 from rope_patch._batch.arguments import TYPES, has_grids
+from rope_patch._batch.media import CLOCK_SECONDS
 from rope_patch._batch.positions import media_positions
 from rope_patch._integrations.transformers import source
-from rope_patch._integrations.transformers.releases import RopeIndexRules
 from rope_patch._integrations.transformers.vision import numbering
+from rope_patch._integrations.transformers.vision.rules import SECONDS_PARAMETER, RopeIndexRules
 from rope_patch._patching.ledger import Function
 from rope_patch._tracing import under_other_tracer
 
@@ -23,12 +24,14 @@ def build(rules: RopeIndexRules, original: Function) -> Function:
         # With types alone, those mark the images, as they do beside embeddings.
         alone = {"inputs_embeds": tokens} if ids is None else {}
         wanted = {**arguments, **alone, "position_ids": None, "cu_seq_lens_q": None}
-        batch = record.read(wanted, 0, rules.spec.scheme(model.config), torch.zeros_like(tokens) if alone else None)
-        numbering.count_rope_index_faults(model, rules, batch)
-        positions, deltas = media_positions(batch, None, rules.pad, None)
+        wanted[CLOCK_SECONDS], scheme = arguments.get(SECONDS_PARAMETER), rules.spec.scheme(model.config)
+        batch = record.read(wanted, 0, scheme, torch.zeros_like(tokens) if alone else None)
+        numbering.count_rope_index_faults(rules, scheme, arguments, batch)
+        positions, deltas = media_positions(batch, scheme, None, rules.pad, None)
         if rules.deltas_count_padding and batch.real is not None:
             deltas = deltas - np.count_nonzero(~batch.real.numpy(), axis=1, keepdims=True)
-        return positions[1:] if ids is None else positions[1:].to(ids.dtype), batch.on_device(torch.from_numpy(deltas))
+        dtype = positions.dtype if ids is None or positions.is_floating_point() else ids.dtype
+        return positions[1:].to(dtype), batch.on_device(torch.from_numpy(deltas))
 
     def get_rope_index(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         arguments = dict(zip(rules.parameters, args, strict=False), **kwargs)

@@ -11,6 +11,7 @@ from rope_patch._batch.segments import Segments
 from rope_patch._integrations.transformers import source
 from rope_patch._integrations.transformers.handoff import KEYWORD, Handoff
 from rope_patch._integrations.transformers.text import attention
+from rope_patch._integrations.transformers.vision import likeness
 from rope_patch._patching import Ledger, NotNeeded, Unsupported, require
 from rope_patch._patching.ledger import Function
 from rope_patch._patching.views import View
@@ -24,12 +25,15 @@ _max_seqlen: Any = WeakIdKeyDictionary()
 
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     assert family.media is not None
-    window_patches = family.media.window_patches
+    # A look-alike's windows may be of another size, so they are measured.
+    window_patches = family.media.window_patches if family.source != "user" else lambda _: None
     forward = source.Forward(module, family.class_name(family.vision_attention))
     if forward.parameters[:2] != ("hidden_states", "cu_seqlens"):
         raise Unsupported(f"{forward.label} no longer begins with hidden_states and cu_seqlens")
     for name in (attention.TABLE, "_attn_implementation", "split"):
         forward.uses(name)
+    if family.source != "built in":
+        likeness.check_tower(forward)
     if not _varlen.find_kernel():
         raise NotNeeded(f"torch {torch.__version__} has no usable varlen attention, so sdpa is kept")
 

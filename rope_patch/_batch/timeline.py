@@ -1,0 +1,71 @@
+"""M-RoPE positions where frames and sound lie on one clock, and a video's tokens alternate with its soundtrack's.
+
+These are no runs with one formula, so the host works out every token. Each has an offset from where its image or
+video begins, and a step by which it moves all that follows.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rope_patch._batch.host import Array
+from rope_patch._batch.media import AUDIO, CLOCK_SECONDS, IMAGE, Scheme
+from rope_patch._batch.slots import Placed, Tokens
+from rope_patch._errors import RopePatchError
+
+
+def timeline_positions(
+    tokens: Tokens, media: Sequence[Placed], scheme: Scheme, device: torch.device, starts: Array | None, pad: int
+) -> tuple[Tensor, Array]:
+    """Takes and returns what `mrope_positions` does."""
+    assert scheme.audio is not None
+    shape, ids = tokens.ids.shape, tokens.ids.ravel()
+    offsets, steps = np.zeros((4, len(ids))), np.ones((2, len(ids)))
+    # Audio on its own counts like text.
+    for placed in (each for each in media if each.blocks.modality is not AUDIO):
+        first, end, slots = placed.first, placed.end, placed.slots.ravel()
+        spans, sounds = end - first, placed.interleaved()
+        span = first.repeat(spans) + _count_up(spans)
+        offsets[1:, slots] = _grid_offsets(placed, scheme)
+        offsets[1:, span[~slots[span]]] = _count_up(sounds)
+        # What follows goes on from the last token, even where an earlier one reached further.
+        steps[1, span] = 0
+        steps[1, end - 1] = offsets[:, end - 1].max(0) + 1
+        if scheme.audio.markers_share:
+            steps[1, first[(sounds > 0) & (first % shape[1] >= 2)] - 2] = 0
+            steps[1, end[(sounds > 0) & (end % shape[1] > 0)]] = 0
+
+    real = np.ones(shape, bool) if tokens.real is None else tokens.real
+    steps = steps.reshape(2, *shape) * real
+    base = steps.cumsum(2) - steps
+    if starts is not None:
+        base -= np.maximum.accumulate(base * starts, 2)
+    positions = np.where(real, base[[0, 1, 1, 1]] + offsets.reshape(4, *shape), pad)
+    positions = positions.astype(np.float32 if scheme.audio.fractional else np.int64)
+    reached = positions.max(2, where=real, initial=-1)
+    return torch.from_numpy(positions).to(device, non_blocking=True), (reached[1:].max(0) - reached[0])[:, None]
+
+
+def _grid_offsets(placed: Placed, scheme: Scheme) -> tuple[Array, Array, Array]:
+    """The time, height and width of each slot."""
+    assert scheme.audio is not None
+    blocks = placed.blocks
+    seconds = np.ones(len(blocks.sizes), np.float32) if blocks.modality is IMAGE else blocks.seconds
+    if seconds is None:
+        raise RopePatchError(
+            f"The call has videos but no {CLOCK_SECONDS}, and the positions depend on it. Pass on everything that the "
+            "processor returns."
+        )
+    _, height, width = blocks.shapes.repeat(blocks.sizes, 0).T
+    frame, within = np.divmod(_count_up(blocks.sizes), height * width)
+    # In fp32 and in this order, or a time just short of a whole number would round to another than stock's.
+    time = frame.astype(np.float32) * seconds.astype(np.float32).repeat(blocks.sizes)
+    time *= np.float32(scheme.tokens_per_second)
+    return time if scheme.audio.fractional else np.floor(time), *np.divmod(within, width)
+
+
+def _count_up(sizes: Array) -> Array:
+    """0 to size - 1 for each of the sizes, end to end."""
+    return np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)
