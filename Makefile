@@ -28,9 +28,10 @@ PEERS := PYTHONPATH=$(abspath .stacks/peers):$(abspath .stacks/unsloth-2026.10)
 UNSLOTH_CASES := 2025.8:qwen3 2026.4:qwen3 2026.10:qwen3 2026.4:qwen3_vl 2026.10:qwen3_vl
 
 benchmark: $(foreach stack,peers unsloth-2025.8 unsloth-2026.4 unsloth-2026.10,.stacks/$(stack)/ready)
-	for name in kernels steps packing vision rope_index compiled startup convergence; do \
+	for name in kernels steps packing vision trainers rope_index compiled startup convergence; do \
 		$(PEERS) $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.unsloth_step $(UNSLOTH_CASES:%=$(abspath .stacks)/unsloth-%)
+	$(BIN)/python -m benchmarks.unsloth_grpo $(abspath .stacks)/unsloth-2026.10
 	$(BIN)/python -m benchmarks.publish
 
 test-stacks: $(READY)

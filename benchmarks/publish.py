@@ -16,13 +16,17 @@ COLOURS = {
 }  # fmt: skip
 # The file and row of each whole step in the headline chart.
 HEADLINE = {
+    "Qwen3-VL-8B GRPO update, 1,024 px": ("trainers", "GRPO, 1,024 px, one micro-batch"),
     "Qwen3-0.6B LoRA, packed,\nlogits for one token": ("packing", "packed, 16 x 1,024"),
+    "Llama-3.1-8B SFT, 12 layers,\n64% padding": ("trainers", "SFT, 64% padding"),
+    "Qwen3-VL-8B DPO, 1,024 px": ("trainers", "DPO, 1,024 px, 8 pairs"),
     "Qwen2.5-VL-3B LoRA, 8 images": ("vision", "Qwen2.5-VL-3B, LoRA step, 8 images"),
     "Qwen3-0.6B LoRA": ("steps", "Qwen3-0.6B, LoRA step, 4 x 2,048"),
-    "Qwen3-VL-2B LoRA, 8 images": ("vision", "Qwen3-VL-2B, LoRA step, 8 images"),
     "Qwen3-8B LoRA, 12 layers": ("steps", "Qwen3-8B, 12 layers, LoRA step, 4 x 2,048"),
     "Qwen3-0.6B generate": ("steps", "Qwen3-0.6B, generate 16 tokens"),
 }
+# The tables that begin with a column of gains, and whom these are over.
+BASELINES = {"trainers": "stock", "unsloth_grpo": "unsloth"}
 
 
 def load(name: str, part: str = "rows") -> dict[str, Any]:
@@ -59,6 +63,11 @@ def cell(value: Any) -> str:
 
 def table(name: str) -> str:
     rows = convergence_rows() if name == "convergence" else load(name)
+    if baseline := BASELINES.get(name):
+        rows = {
+            work: {f"over {baseline}": f"{row[baseline]['ms'] / row['rope_patch']['ms']:.2f}×", **row}
+            for work, row in rows.items()
+        }
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
     lines = [["Work", *columns], ["---", *["--:"] * len(columns)]]
     lines += [[work, *(cell(row.get(column, "")) for column in columns)] for work, row in rows.items()]
@@ -93,13 +102,13 @@ def draw_speed() -> Any:
 
 
 def draw_convergence() -> Any:
-    figure, axes = plt.subplots(2, len(convergence()), figsize=(12, 5.2), sharex=True, layout="constrained")
+    figure, axes = plt.subplots(2, len(convergence()), figsize=(15, 5.2), sharex=True, layout="constrained")
     for (losses, distances), (shape, runs) in zip(axes.T, convergence().items(), strict=True):
         for (name, run), width in zip(runs.items(), (4, 2.5, 1), strict=True):
             losses.plot(run["loss"], color=COLOURS[name], linewidth=width, label=name)
             if name != "stock, sdpa":
                 distances.plot(gaps(runs, name), color=COLOURS[name], linewidth=0.8)
-        losses.set_title(shape)
+        losses.set_title(shape, fontsize=10)
         distances.set_xlabel("step")
     axes[0, 0].set_ylabel("loss")
     axes[1, 0].set_ylabel("gap from stock, sdpa")
