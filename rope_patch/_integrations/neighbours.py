@@ -48,8 +48,9 @@ def foreign_hook(model: Any) -> str | None:
         for kind in _HOOKS:
             if state[kind]:
                 hooks += state[kind].values()
+    harmless = (*_PLUMBING, "rope_patch.")
     # Tensor parallelism may divide the tokens among the ranks.
-    return next((name for name in map(origin, hooks) if not name.startswith(_PLUMBING) or "parallel" in name), None)
+    return next((name for name in map(origin, hooks) if not name.startswith(harmless) or "parallel" in name), None)
 
 
 def is_compiled(layer: Any) -> bool:

@@ -18,7 +18,7 @@ from tests.multimodal.training import QUIET, Data, complete_with, sum_of_ids
 
 # Rows go to the ranks in turn: the first has two images and then one; the second has none, and then two.
 SHAPES = [[(2, 3), (1, 2)], [], [(2, 2)], [(3, 1), (1, 3)], [], [], [], [(2, 2)]]
-CASES = [("sft", "qwen3_vl"), ("grpo", "qwen3_vl"), ("lora", "qwen2_5_vl")]
+CASES = [("sft", "qwen3_vl"), ("packed", "qwen3_vl"), ("grpo", "qwen3_vl"), ("lora", "qwen2_5_vl")]
 
 
 class KeepGradients(transformers.TrainerCallback):
@@ -45,6 +45,8 @@ def gradients_of_one_step(kind, family, folder, engine=None):
         torch.manual_seed(0)
         common["peft_config"] = peft.LoraConfig(target_modules=["q_proj", "qkv"], init_lora_weights=False)
         options["gradient_checkpointing"] = False
+    if kind == "packed" and engine:  # one process runs the same samples unpacked
+        options.update(packing=True, max_length=64)
     if kind != "grpo":
         args = trl.SFTConfig(folder, train_sampling_strategy="sequential", **options)
         trainer = trl.SFTTrainer(args=args, train_dataset=data.dataset("completion"), **common)

@@ -41,7 +41,7 @@ def test_gradients_equal_those_of_one_process(gradients_by_rank, case, tmp_path)
     assert all(gradient.any() for name, gradient in expected.items() if ".qkv." in name or ".q_norm." in name)
     for engine in ("ddp", "fsdp2"):
         # With or without the plugin, TRL's fused head leaves this gradient unreduced in SFT under FSDP2.
-        names = expected.keys() - ({"lm_head.weight"} if (engine, case[0]) == ("fsdp2", "sft") else set())
+        names = expected.keys() - ({"lm_head.weight"} if engine == "fsdp2" and case[0] in ("sft", "packed") else set())
         for gradients in gradients_by_rank:
             for name in names:
                 assert torch.allclose(gradients[engine, case][name], expected[name], atol=1e-5, rtol=1e-3), (

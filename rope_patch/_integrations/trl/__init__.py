@@ -1,12 +1,31 @@
-"""TRL's trainers on vision data."""
+"""TRL's trainers: each gets its rows' images and videos, and every copy of the model gets its scaling."""
 
 from collections.abc import Collection, Iterator
+from functools import partial
 
-from rope_patch._integrations.trl import grpo, sft
+from rope_patch._integrations.trl import collators, grpo, ignored, scaling, vllm
+from rope_patch._integrations.trl.copies import replaced_by_unsloth
 from rope_patch._patching import Patch
 from rope_patch._registry import Family, with_vision
 
+_MODULES = {name: f"trl.trainer.{name.lower()}_trainer" for name in ("GRPO", "RLOO", "SFT", "DPO", "KTO", "Reward")}
+_ONLINE_DPO = ("trl.trainer.online_dpo_trainer", "trl.experimental.online_dpo.online_dpo_trainer")
+
 
 def patches(families: Collection[Family]) -> Iterator[Patch]:
-    yield Patch("trl_vision", "trl.trainer.grpo_trainer", grpo.install, serves=with_vision(families))
-    yield Patch("trl_vision", "trl.trainer.sft_trainer", sft.install, serves=with_vision(families))
+    vision = partial(Patch, "trl_vision", serves=with_vision(families))
+    for name in ("GRPO", "RLOO"):
+        trainer = f"{name}Trainer"
+        yield vision(_MODULES[name], partial(grpo.install, trainer), superseded=partial(replaced_by_unsloth, trainer))
+    for name in ("SFT", "DPO", "KTO"):
+        yield vision(_MODULES[name], partial(collators.install, f"{name}Trainer"))
+    yield vision(_MODULES["Reward"], ignored.install_reward)
+    for module in _ONLINE_DPO:
+        yield vision(module, ignored.install_online_dpo)
+
+    yield Patch("trainer_scaling", "transformers.trainer", scaling.install)
+    yield Patch("trainer_scaling", "peft.peft_model", scaling.install_adapters)
+    yield Patch("trainer_scaling", "vllm.entrypoints.llm", vllm.install)
+    copiers = [(name, _MODULES[name]) for name in ("GRPO", "RLOO", "DPO", "KTO")]
+    for name, module in (*copiers, *(("OnlineDPO", module) for module in _ONLINE_DPO)):
+        yield Patch("trainer_scaling", module, partial(scaling.install_trainer, f"{name}Trainer"))

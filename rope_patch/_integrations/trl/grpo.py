@@ -1,52 +1,142 @@
-"""GRPOTrainer on vision data. Positions are the model's business; this gives it what only the trainer knows."""
+"""GRPOTrainer and RLOOTrainer on vision data. Positions are the model's business; this gives it what only they know."""
 
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from functools import partial
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from rope_patch import _hints
 from rope_patch._batch.arguments import TYPES
+from rope_patch._batch.media import SECONDS, VIDEO
+from rope_patch._errors import RopePatchError
 from rope_patch._integrations.transformers.vision import processor
-from rope_patch._integrations.trl.rows import images_of, note_rows_with_none
-from rope_patch._patching import Ledger, parameter_names, require
+from rope_patch._integrations.trl import rows, scan, videos
+from rope_patch._integrations.trl.collators import keep_media_columns
+from rope_patch._integrations.trl.models import has_our_positions, multimodal_model
+from rope_patch._patching import Ledger, NotNeeded, parameter_names, require
 from rope_patch._patching.ledger import Function
 
+# In a batch: for each row, a list with the tensors of each of its videos. TRL shuffles and cuts it like any list.
+ROW_VIDEOS = "row_videos"
+_VIDEO_KEYS = (VIDEO.pixels, VIDEO.grids, SECONDS)
+_OTHER_GENERATORS = ("use_vllm", "use_transformers_paged", "rollout_func", "environment_factories", "tools")
 
-def install(module: ModuleType, ledger: Ledger) -> None:
-    trainer = require(module, "GRPOTrainer")
-    require(trainer, "_generate_and_score_completions")
-    require(trainer, "_get_per_token_logps_and_entropies")
-    ledger.wrap(trainer, "_generate_and_score_completions", accept_rows_without_images)
-    ledger.wrap(trainer, "_get_per_token_logps_and_entropies", score_completions_as_text)
+# That entry of the batch which is being scored. TRL's scoring methods have no argument for it.
+_scored: ContextVar[Sequence[Sequence[Mapping[str, torch.Tensor]]] | None] = ContextVar("scored", default=None)
+
+
+def install(name: str, module: ModuleType, ledger: Ledger) -> None:
+    trainer = require(module, name)
+    if name == "RLOOTrainer" and not hasattr(trainer, "_generate_and_score_completions"):
+        raise NotNeeded("this release's RLOOTrainer takes no images")
+    wrappers: dict[str, Callable[[Function], Function]] = {
+        "__init__": partial(refuse_videos_at_once, _cannot_carry_videos),
+        "_set_signature_columns_if_needed": keep_media_columns,
+        "_generate_and_score_completions": _generate_with_media,
+        "_calculate_rewards": _without_videos,
+        "_get_per_token_logps_and_entropies": score_completions_as_text,
+        "compute_loss": _with_the_rows_videos,
+    }
+    for method, build in wrappers.items():
+        require(trainer, method)
+        ledger.wrap(trainer, method, build)
     # Older releases compute Liger's loss from here.
     if hasattr(trainer, "_get_last_hidden_state"):
         ledger.wrap(trainer, "_get_last_hidden_state", score_completions_as_text)
 
 
-def accept_rows_without_images(original: Function) -> Function:
+def refuse_videos_at_once(refusal_for: Callable[[Any], RopePatchError | None], original: Function) -> Function:
+    def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        refusal = processor.is_patched(self.processing_class) and refusal_for(self)
+        if refusal and scan.holds([self.train_dataset, self.eval_dataset], ["video"]):
+            raise refusal
+
+    return init
+
+
+def _cannot_carry_videos(trainer: Any) -> RopePatchError | None:
+    if option := next((name for name in _OTHER_GENERATORS if getattr(trainer, name, None)), None):
+        return RopePatchError(
+            f"The dataset has videos, and TRL cannot generate from them with {option}. Train without that, or give "
+            "the frames as images."
+        )
+    return None
+
+
+def _generate_with_media(original: Function) -> Function:
     def generate_and_score(self: Any, inputs: list[dict[str, Any]], *args: Any, **kwargs: Any) -> Any:
-        if processor.is_patched(self.processing_class):
-            inputs = _with_image_lists(inputs, distributed=self.accelerator.num_processes > 1)
-        return original(self, inputs, *args, **kwargs)
+        if not processor.is_patched(own := self.processing_class):
+            return original(self, inputs, *args, **kwargs)
+        normal = rows.normalise_prompts(inputs)
+        if any(row["videos"] for row in normal) and (refusal := _cannot_carry_videos(self)):
+            raise refusal
+        clips = videos.decode(own, normal)
+        distinct = {id(clip): clip for clip in itertools.chain(*clips)}
+        tensors = {key: _tensors(own, clip) for key, clip in distinct.items()}
+        row_videos = [[tensors[id(clip)] for clip in row] for row in clips] if tensors else None
+        with processor.supplying(own, clips), _scoring(row_videos):
+            output = original(self, for_trl(self, inputs, normal), *args, **kwargs)
+        return output if row_videos is None else {**output, ROW_VIDEOS: row_videos}
 
     return generate_and_score
 
 
-def _with_image_lists(rows: list[dict[str, Any]], distributed: bool) -> list[dict[str, Any]]:
+def _tensors(own: Any, clip: processor.Clip) -> dict[str, torch.Tensor]:
+    with processor.supplying(own, [[clip]]):
+        output = own(text=[own.video_token], return_tensors="pt")
+    return {key: torch.as_tensor(output[key]) for key in _VIDEO_KEYS if key in output}
+
+
+def for_trl(trainer: Any, given: list[dict[str, Any]], normal: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Reward functions get every column, so only `images` is ever added, and no other is changed."""
     from accelerate.utils import gather_object
 
-    images = [images_of(row) for row in rows]
-    here = any(images) or any(_shows_an_image(row.get("prompt")) for row in rows)
-    if distributed and any(gather_object([here])) and not here:
-        # TRL gathers images only on ranks where some row's list is not `[]`, and those then wait for the rest.
-        return [{**row, "images": ()} for row in rows]
-    if note_rows_with_none(rows):
-        return [{**row, "images": own} for row, own in zip(rows, images, strict=True)]
-    return rows
+    here = any(row["images"] for row in normal)
+    # TRL gathers images only on ranks where some row's list is not `[]`, and those then wait for the rest.
+    elsewhere = trainer.accelerator.num_processes > 1 and any(gather_object([here])) and not here
+    # With one image in each row's `image`, or none anywhere, TRL needs no such column.
+    as_trl_reads = [[id(row["image"])] if "image" in row else [] for row in given]
+    keep = "images" in given[0] or as_trl_reads != [list(map(id, row["images"])) for row in normal]
+    keys = ("prompt", "images") if keep else ("prompt",)
+    rest = {"images": ()} if elsewhere else {}
+    return [
+        {**old, **{key: new[key] for key in keys if key in new}, **rest} for old, new in zip(given, normal, strict=True)
+    ]
 
 
-def _shows_an_image(prompt: Any) -> bool:
-    contents = (message.get("content") for message in prompt) if isinstance(prompt, list) else ()
-    return any(part.get("type") == "image" for content in contents if isinstance(content, list) for part in content)
+def _without_videos(original: Function) -> Function:
+    """A reward function may call the same processor on videos of its own."""
+
+    def calculate_rewards(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with processor.supplying(self.processing_class, []), _scoring(None):
+            return original(self, *args, **kwargs)
+
+    return calculate_rewards
+
+
+def _with_the_rows_videos(original: Function) -> Function:
+    parameter_names(original, "model", "inputs")
+
+    def compute_loss(self: Any, model: Any, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        with _scoring(inputs.get(ROW_VIDEOS)):
+            return original(self, model, inputs, *args, **kwargs)
+
+    return compute_loss
+
+
+@contextlib.contextmanager
+def _scoring(row_videos: Any) -> Iterator[None]:
+    token = _scored.set(row_videos)
+    try:
+        yield
+    finally:
+        _scored.reset(token)
 
 
 def score_completions_as_text(original: Function) -> Function:
@@ -54,13 +144,39 @@ def score_completions_as_text(original: Function) -> Function:
 
     def score(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         inputs = dict(zip(names, args, strict=False), **kwargs)
-        if TYPES in kwargs and TYPES not in names and _derives_token_types(self.model):
+        if TYPES in kwargs and TYPES not in names and has_our_positions(self.model):
             del kwargs[TYPES]
-        with _hints.given(prompt_columns=inputs["input_ids"].shape[1] - inputs["logits_to_keep"]):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_hints.given(prompt_columns=inputs["input_ids"].shape[1] - inputs["logits_to_keep"]))
+            if (row_videos := _scored.get()) is not None:
+                kwargs = {key: value for key, value in kwargs.items() if key not in _VIDEO_KEYS}
+                stack.enter_context(_dealing_videos(inputs[names[0]], row_videos, inputs["input_ids"]))
             return original(self, *args, **kwargs)
 
     return score
 
 
-def _derives_token_types(model: Any) -> bool:
-    return any(hasattr(getattr(type(module), "get_rope_index", None), "_rope_patch_site") for module in model.modules())
+def _dealing_videos(model: Any, row_videos: Sequence[Any], input_ids: torch.Tensor) -> Any:
+    if len(row_videos) != len(input_ids):
+        raise RopePatchError(
+            f"The trainer scores {len(input_ids)} rows of a batch that has videos for {len(row_videos)}. Whatever "
+            f"adds or drops rows must do the same to the batch's {ROW_VIDEOS!r}."
+        )
+
+    def of_rows(chunk: range) -> dict[str, Any]:
+        own = [video for row in chunk for video in row_videos[row]]
+        return {key: torch.cat([video[key].to(input_ids.device) for video in own]) for key in (own[0] if own else ())}
+
+    return dealing(multimodal_model(model), of_rows)
+
+
+def dealing(model: torch.nn.Module, of_rows: Callable[[range], Mapping[str, Any]]) -> Any:
+    """A context in which the model is called on chunks of rows, in order, and each call gains its own rows' media."""
+    end = 0
+
+    def deal(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        nonlocal end
+        start, end = end, end + len(args[0] if args else kwargs["input_ids"])
+        return args, {**kwargs, **of_rows(range(start, end))}
+
+    return model.register_forward_pre_hook(deal, with_kwargs=True)

@@ -4,22 +4,26 @@ import contextlib
 import inspect
 import itertools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from rope_patch import _hints, _notices
-from rope_patch._batch.media import IMAGE, take
-from rope_patch._integrations.trl import grpo
+from rope_patch._batch.media import IMAGE, VIDEO, take
+from rope_patch._errors import RopePatchError
+from rope_patch._integrations.transformers.vision import processor
+from rope_patch._integrations.trl import grpo, rows
+from rope_patch._integrations.trl.copies import replaced_by_unsloth
 from rope_patch._patching import Ledger, NotNeeded, parameter_names
 from rope_patch._patching.ledger import Function
 
 TRL_MODULE = "trl.trainer.grpo_trainer"
-
-
-def replaces_trls(module: ModuleType | None) -> str | None:
-    name = getattr(getattr(module, "GRPOTrainer", None), "__name__", "")
-    return "Unsloth has its own copy of this trainer" if name.startswith("Unsloth") else None
+_NO_VIDEOS = (
+    "Unsloth's GRPOTrainer would score these samples without their videos. It takes videos from release 2026.10 on, "
+    "and only inside the prompt's messages. Put them there, or train with TRL's own trainer, without importing unsloth."
+)
+replaces_trls = partial(replaced_by_unsloth, "GRPOTrainer")
 
 
 def install(unsloth: ModuleType, ledger: Ledger) -> None:
@@ -34,10 +38,25 @@ def install(unsloth: ModuleType, ledger: Ledger) -> None:
     if "num_images" not in source:
         ledger.wrap(trainer, "_get_per_token_logps_and_entropies", _score_with_each_rows_images)
         ledger.wrap(trainer, "compute_loss", _loss_with_each_rows_images)
-    ledger.wrap(trainer, "_generate_and_score_completions", grpo.accept_rows_without_images)
+    if not (takes_videos := VIDEO.grids in source):
+        ledger.wrap(trainer, "__init__", partial(grpo.refuse_videos_at_once, lambda _: RopePatchError(_NO_VIDEOS)))
+    ledger.wrap(trainer, "_generate_and_score_completions", partial(_generate_with_images, takes_videos))
     ledger.wrap(trainer, "_get_per_token_logps_and_entropies", grpo.score_completions_as_text)
     ledger.wrap(trainer, "compute_loss", _loss_on_completions_as_text)
     ledger.note("put back on Unsloth's GRPOTrainer")
+
+
+def _generate_with_images(takes_videos: bool, original: Function) -> Function:
+    def generate_and_score(self: Any, inputs: list[dict[str, Any]], *args: Any, **kwargs: Any) -> Any:
+        if processor.is_patched(self.processing_class):
+            normal = rows.normalise_prompts(inputs)
+            prompts = [{"prompt": row["prompt"]} for row in normal if row["videos"]]
+            if not all(takes_videos and "video" in rows.kinds_in(prompt) for prompt in prompts):
+                raise RopePatchError(_NO_VIDEOS)
+            inputs = grpo.for_trl(self, inputs, normal)
+        return original(self, inputs, *args, **kwargs)
+
+    return generate_and_score
 
 
 def _loss_on_completions_as_text(compute_loss: Function) -> Function:
@@ -67,23 +86,18 @@ def _score_with_each_rows_images(score: Function) -> Function:
     return scores
 
 
-@contextlib.contextmanager
-def _dealing_images(model: Any, batch: Mapping[str, Any]) -> Iterator[None]:
+def _dealing_images(model: Any, batch: Mapping[str, Any]) -> Any:
     """Unsloth runs the rows in chunks, in order, and gives a chunk one image for each row. Give it the rows' own."""
     counts, grids = batch.get("num_images") or (), batch.get(IMAGE.grids)
     if grids is None or all(count == 1 for count in counts):
-        yield
-        return
-    starts, host_grids, row = [0, *itertools.accumulate(counts)], grids.cpu().numpy(), 0
+        return contextlib.nullcontext()
+    starts, host_grids = [0, *itertools.accumulate(counts)], grids.cpu().numpy()
 
-    def deal(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        nonlocal row
-        first, row = row, row + len(kwargs["input_ids"])
-        own = range(starts[first], starts[row])
-        if own != range(min(first, len(grids)), min(row, len(grids))):
+    def of_rows(chunk: range) -> dict[str, Any]:
+        own = range(starts[chunk.start], starts[chunk.stop])
+        if own != range(min(chunk.start, len(grids)), min(chunk.stop, len(grids))):
             message = "Unsloth's GRPO trainer assumes one image in every row. Each row now gets its own."
             _notices.repaired("images_per_row", message)
-        return args, {**kwargs, **take(batch, IMAGE, host_grids, own)[0]}
+        return take(batch, IMAGE, host_grids, own)[0]
 
-    with model.register_forward_pre_hook(deal, with_kwargs=True):
-        yield
+    return grpo.dealing(model, of_rows)

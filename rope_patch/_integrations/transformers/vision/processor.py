@@ -1,9 +1,11 @@
-"""Qwen's processors: rows without an image are accepted, and truncation inside an image is explained."""
+"""The vision families' processors: they accept rows without an image, get a trainer's videos, and explain failures."""
 
-from collections.abc import Collection, Iterator
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from contextvars import ContextVar
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +15,16 @@ from rope_patch._errors import RopePatchError
 from rope_patch._patching import Ledger, Patch, parameter_names, require
 from rope_patch._patching.ledger import Function
 from rope_patch._registry import Family
+
+
+class Clip(NamedTuple):
+    """A video whose frames have been decoded and chosen."""
+
+    frames: Any
+    metadata: dict[str, Any]
+
+
+_supply: ContextVar[tuple[Any, Sequence[Clip]]] = ContextVar("supply", default=(None, ()))
 
 
 def patches(families: Collection[Family]) -> Iterator[Patch]:
@@ -27,9 +39,20 @@ def is_patched(processor: Any) -> bool:
     return any(hasattr(vars(base).get("__call__"), "_rope_patch_site") for base in type(processor).__mro__)
 
 
+@contextlib.contextmanager
+def supplying(processor: Any, rows: Sequence[Sequence[Clip]]) -> Iterator[None]:
+    """TRL passes no videos. In here, a call on these rows' text gets theirs."""
+    token = _supply.set((processor, [clip for row in rows for clip in row]))
+    try:
+        yield
+    finally:
+        _supply.reset(token)
+
+
 def _install(class_name: str, module: ModuleType, ledger: Ledger) -> None:
     processor_class = require(module, class_name)
     ledger.wrap(processor_class, "__call__", _accept_rows_without_images)
+    ledger.wrap(processor_class, "__call__", _match_placeholders)
     # Without this check of upstream's, a cut image reaches the model, which explains it there.
     if hasattr(processor_class, "_check_special_mm_tokens"):
         ledger.wrap(processor_class, "_check_special_mm_tokens", _explain_truncation)
@@ -55,6 +78,39 @@ def _accept_rows_without_images(original: Function) -> Function:
         return output
 
     return call
+
+
+def _match_placeholders(original: Function) -> Function:
+    names = parameter_names(original, "text", "videos")
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        owner, clips = _supply.get()
+        if owner is self and clips:
+            kwargs = dict(zip(names, args, strict=False), **kwargs)
+            args, kwargs = (), {**kwargs, **_videos_for(kwargs.get("text") or "", self.video_token, clips)}
+        try:
+            return original(self, *args, **kwargs)
+        except StopIteration as error:
+            # A data loader would take it for the end of the epoch.
+            raise RopePatchError(
+                "The text has more image or video placeholders than the processor was given images or videos. Give "
+                "each placeholder one, and a text-only row no placeholder."
+            ) from error
+
+    return call
+
+
+def _videos_for(text: str | Sequence[str], token: str, clips: Sequence[Clip]) -> dict[str, Any]:
+    if not (placeholders := "".join(text).count(token)):
+        return {}
+    if placeholders % len(clips):
+        raise RopePatchError(
+            f"The batch has {len(clips)} videos, but its text has {placeholders} of {token}. Take any that were typed "
+            "out of the messages, and use a chat template that writes one for each video."
+        )
+    # DPO has each prompt twice.
+    frames, metadata = zip(*[*clips] * (placeholders // len(clips)), strict=True)
+    return {"videos": list(frames), "video_metadata": list(metadata), "do_sample_frames": False}
 
 
 def _holds_nothing(row: Any) -> bool:

@@ -1,0 +1,119 @@
+"""SFTTrainer, DPOTrainer and KTOTrainer, which leave a row's media to a collator."""
+
+import contextlib
+from collections.abc import Mapping
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from rope_patch import _notices
+from rope_patch._errors import RopePatchError
+from rope_patch._integrations.transformers.vision import processor
+from rope_patch._integrations.trl import packing, rows, scan, videos
+from rope_patch._integrations.trl.copies import replaced_by_unsloth
+from rope_patch._patching import Ledger, parameter_names, require
+from rope_patch._patching.engine import engine
+from rope_patch._patching.ledger import Function
+from rope_patch._registry import FAMILIES, with_vision
+
+_COLLATORS = {
+    "SFTTrainer": "DataCollatorForVisionLanguageModeling",
+    "DPOTrainer": "DataCollatorForVisionPreference",
+    "KTOTrainer": "DataCollatorForVisionUnpairedPreference",
+}
+
+
+def install(name: str, module: ModuleType, ledger: Ledger) -> None:
+    trainer, collator = require(module, name), getattr(module, _COLLATORS[name], None)
+    if collator is not None:
+        require(collator, "torch_call")
+        ledger.wrap(collator, "torch_call", _collate_with_media)
+        require(trainer, "_set_signature_columns_if_needed")
+        ledger.wrap(trainer, "_set_signature_columns_if_needed", keep_media_columns)
+    if reason := replaced_by_unsloth(name, module):
+        ledger.note(f"{reason}, which is left to find a dataset's media itself")
+    else:
+        ledger.wrap(trainer, "__init__", partial(_init_for_media, name, collator is not None))
+        if collator is None:
+            ledger.note("this release has no collator for images, so they are refused")
+
+
+def keep_media_columns(original: Function) -> Function:
+    def set_columns(self: Any) -> None:
+        original(self)
+        if "images" in (columns := self._signature_columns) and processor.is_patched(self.processing_class):
+            self._signature_columns = list(dict.fromkeys([*columns, *rows.MEDIA_COLUMNS]))
+
+    return set_columns
+
+
+def _collate_with_media(original: Function) -> Function:
+    def collate(self: Any, examples: list[dict[str, Any]]) -> Any:
+        if not processor.is_patched(self.processor):
+            return original(self, examples)
+        normal = rows.normalise(examples)
+        with processor.supplying(self.processor, videos.decode(self.processor, normal)):
+            return original(self, [{key: row[key] for key in row if key != "image"} for row in normal])
+
+    return collate
+
+
+def _init_for_media(name: str, has_collator: bool, original: Function) -> Function:
+    names = parameter_names(original, "model", "args", "train_dataset", "data_collator", "processing_class")
+
+    def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        given = dict(zip(names, args, strict=False), **kwargs)
+        dataset, settings = given.get("train_dataset"), given.get("args")
+        first: rows.Row = next(iter(given["train_dataset"]), {}) if _is_left_to_trl(given) else {}
+        noticed = "image" in first or "images" in first
+        # Token ids and a formatting function both say that the user has made the samples' text.
+        is_text = not first or "input_ids" in first or given.get("formatting_func") is not None
+        if not (noticed and has_collator) and (is_text or not scan.holds([dataset, given.get("eval_dataset")])):
+            return original(self, *args, **kwargs)
+        if not has_collator:
+            raise RopePatchError(
+                f"The dataset has images or videos, and this release's {name} would train without their pixels. "
+                "Upgrade TRL: 1.15 takes both."
+            )
+        if not noticed:
+            message = f"{name} looks for media only in an image column. It now takes videos, and those in messages."
+            _notices.repaired("unseen_media", message)
+            given["train_dataset"] = _outline(dataset, first)
+        flat = name == "SFTTrainer" and packing.is_asked_for(settings)
+        with packing.hidden_from_trl(settings) if flat else contextlib.nullcontext():
+            original(self, **given)
+        if not noticed:
+            self.train_dataset = dataset
+        if flat:
+            packing.set_up(self)
+
+    return init
+
+
+def _is_left_to_trl(given: Mapping[str, Any]) -> bool:
+    """Whether TRL's own collator would get these rows, with a processor of a known family."""
+    if given.get("train_dataset") is None or given.get("data_collator") is not None:
+        return False
+    if given.get("processing_class") is not None:
+        return processor.is_patched(given["processing_class"])
+    if isinstance(model := given.get("model"), str):
+        from transformers import PretrainedConfig
+
+        options = getattr(given.get("args"), "model_init_kwargs", None) or {}
+        model_type = PretrainedConfig.get_config_dict(model, **options)[0].get("model_type")
+    else:
+        model_type = getattr(getattr(model, "config", None), "model_type", None)
+    served = with_vision(
+        family for family in FAMILIES.values() if family.name in (engine.settings.families or FAMILIES)
+    )
+    return model_type in served and "vision_processor" not in engine.settings.skip
+
+
+def _outline(dataset: Any, first: Mapping[str, Any]) -> Any:
+    """A row of the same form with an `images` column, by which TRL knows a vision dataset. It reads no other."""
+    from datasets import Dataset, IterableDataset
+
+    message = {"role": "user", "content": ""}
+    row = {key: [message] if isinstance(first[key], list) else "" for key in rows.MESSAGE_COLUMNS if key in first}
+    outline = Dataset.from_list([{**dict.fromkeys(first), **row, "images": []}])
+    return outline.to_iterable_dataset() if isinstance(dataset, IterableDataset) else outline
