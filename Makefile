@@ -4,7 +4,7 @@ READY := .venv/ready
 # The longest first, since they run two at a time.
 STACKS := unsloth-2026.4 unsloth-2026.10 tf-5.17 tf-5.5 tf-4.57 torch-2.11 unsloth-2025.8 tf-5.3 peers deepspeed
 
-.PHONY: demo test lint census test-stacks benchmark
+.PHONY: demo test lint census test-videos test-stacks benchmark
 .PRECIOUS: .stacks/%/ready
 
 demo: $(READY)
@@ -18,6 +18,13 @@ test: $(READY)
 census: $(READY)
 	$(BIN)/pytest -q -n 2 tests/census/test_census.py -m census
 
+# The tests of video files, which `make test` skips where the system has no FFmpeg.
+test-videos: $(READY) .stacks/ffmpeg/lib
+	LD_LIBRARY_PATH=$(abspath .stacks/ffmpeg/lib) $(BIN)/pytest -q tests/trainers/test_media.py -k video_files
+
+.stacks/ffmpeg/lib:
+	micromamba create --quiet --yes --prefix $(abspath .stacks/ffmpeg) --channel conda-forge ffmpeg
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,7 +35,7 @@ PEERS := PYTHONPATH=$(abspath .stacks/peers):$(abspath .stacks/unsloth-2026.10)
 UNSLOTH_CASES := 2025.8:qwen3 2026.4:qwen3 2026.10:qwen3 2026.4:qwen3_vl 2026.10:qwen3_vl
 
 benchmark: $(foreach stack,peers unsloth-2025.8 unsloth-2026.4 unsloth-2026.10,.stacks/$(stack)/ready)
-	for name in kernels steps packing vision trainers rope_index compiled startup convergence; do \
+	for name in kernels steps packing vision trainers image_packing rope_index compiled startup convergence; do \
 		$(PEERS) $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.unsloth_step $(UNSLOTH_CASES:%=$(abspath .stacks)/unsloth-%)
 	$(BIN)/python -m benchmarks.unsloth_grpo $(abspath .stacks)/unsloth-2026.10
