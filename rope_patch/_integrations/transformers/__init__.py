@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator
 from functools import partial
 
-from rope_patch._integrations.transformers import architectures, logs, proof
-from rope_patch._integrations.transformers.config import config_keys, dynamic, length, precision
+from rope_patch._integrations.transformers import architectures, generation, logs, proof
+from rope_patch._integrations.transformers.config import agreement, config_keys, dynamic, length, precision
 from rope_patch._integrations.transformers.rotary import functions, fusion
 from rope_patch._integrations.transformers.text import entry as text_entry
 from rope_patch._integrations.transformers.text import fallback, linear_attention, once, recurrent_cache, routes
@@ -20,8 +20,10 @@ _FOR_EACH_FAMILY = (
     ("rope", "attention", functions.install_text, ()),
     ("qk_norm_rope", "qk_norm", fusion.install, ()),
     ("vision_rope", "vision_attention", functions.install_vision, ()),
+    ("config_keys", "rotary", config_keys.install_check, ()),
     ("dynamic_ntk", "rotary", dynamic.install, ()),
     ("fp32_frequencies", "rotary", precision.install, ()),
+    ("config_frequencies", "rotary", agreement.install, ()),
     ("length_warning", "rotary", length.install, ()),
     ("packing", "packs_by_masks", text_entry.install, ()),
     ("varlen_packing", "attention", routes.install_varlen, ("packing",)),
@@ -55,6 +57,7 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
     yield Patch("other_architectures", "peft.tuners.tuners_utils", architectures.install_for_peft)
     yield Patch("config_keys", "transformers.configuration_utils", config_keys.install)
     yield Patch("linear_attention_packing", "transformers.cache_utils", recurrent_cache.install)
+    yield Patch("generation_guards", "transformers.generation.utils", generation.install)
     yield Patch("trainer_logs", "transformers.trainer", logs.install)
     yield Patch("multimodal_positions", "transformers.cache_utils", cache.install, serves=with_vision(families))
     yield from processor.patches(families)

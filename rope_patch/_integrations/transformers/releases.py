@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
@@ -36,10 +37,16 @@ def cache_of(values: Mapping[str, Any] | tuple[Any, ...]) -> Any:
     return None
 
 
+def length_of(cache: Any) -> Any:
+    try:
+        return cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0
+    except ValueError:  # up to 5.17, a cache of recurrent states alone knows only whether it is empty
+        return int(cache.has_previous_state())
+
+
 def past_length(arguments: Arguments) -> Any:
     """How many tokens came before this call's, as a number or a tensor."""
-    cache = cache_of(arguments)
-    past = cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0
+    past = length_of(cache_of(arguments))
     if (isinstance(past, Tensor) or past) and arguments.get("cache_position") is not None:
         # Up to 5.3 this is what counts: it outlasts eviction, and a static cache mistakes padding for empty slots.
         return arguments["cache_position"][0]
@@ -59,6 +66,22 @@ def crop_leaves_state_behind(cache: Any) -> bool:
     """Before 5.27, cropping a cache does not take linear attention's recurrent state back."""
     layers = (layer for layer in getattr(cache, "layers", ()) if hasattr(layer, "recurrent_states"))
     return any(not hasattr(layer, "recurrent_states_history") for layer in layers)
+
+
+def checkpoints_without_gradients() -> bool:
+    """Up to 5.17, a layer in train mode drops its cache for checkpointing even where no backward pass can follow."""
+    layer = getattr(sys.modules.get("transformers.modeling_layers"), "GradientCheckpointingLayer", None)
+    return layer is None or "__call__" in vars(layer)
+
+
+def chunks_keep_positions(mixin: type) -> bool:
+    """Before transformers 5, each chunk of a prefill is numbered by its columns."""
+    return not hasattr(mixin, "_prefill_chunking")
+
+
+def chunks_keep_media(mixin: type) -> bool:
+    """After 5.17, a chunked prefill also cuts images and M-RoPE ids, and starts behind what the cache holds."""
+    return hasattr(mixin, "_prefill") and "mm_encoder_outputs" in inspect.unwrap(mixin._prefill).__code__.co_consts
 
 
 def looks_up_eager(table: Any) -> bool:

@@ -1,5 +1,7 @@
 """`max_seq_length` against what a config covers: a warning, or YaRN where the user asks for it."""
 
+import copy
+import weakref
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +16,9 @@ from rope_patch._patching.ledger import Function
 from rope_patch._registry import Family, all_families
 from rope_patch._scaling import Scaling
 
+# The text models that have been given YaRN.
+_extended: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
 
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     """Reach the models that `apply` was not handed."""
@@ -27,6 +32,7 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
         return checked
 
     ledger.wrap(require(module, family.class_name(family.rotary)), "forward", build)
+    ledger.on_undo(_extended.clear)
 
 
 def text_models(model: torch.nn.Module) -> list[Any]:
@@ -39,10 +45,13 @@ def warn_if_uncovered(config: Any) -> None:
     if (length := engine.settings.max_seq_length) is None or "length_warning" in engine.settings.skip:
         return
     if length > text_config(config).max_position_embeddings and length > (now := read_scaling(config)).covered_length:
+        advice = yarn_advice(now, length)
+        if any(read_scaling(each.config).covered_length >= length for each in _extended):
+            advice = "YaRN was set on another model only. If this one is its reference or teacher, give it the same."
         _notices.say_once(
             "max_seq_length",
             f"max_seq_length is {length:,}, but the model's config covers {now.covered_length:,} tokens, and quality "
-            f"falls off past that. Nothing was changed. {yarn_advice(now, length)}",
+            f"falls off past that. Nothing was changed. {advice}",
         )
 
 
@@ -62,15 +71,35 @@ def set_yarn(text_model: Any, length: int) -> None:
         return
     if (yarn := now.yarn_for(length)) is None:
         raise RopePatchError(f"The model covers {now.covered_length:,} tokens. {yarn_advice(now, length)}")
+    if not hasattr(text_model, "rotary_emb") or not _can_be_saved(text_model.config, yarn):
+        raise RopePatchError(
+            f"This transformers cannot give {type(text_model).__name__} YaRN once it is built, or could not load it "
+            "again afterwards. Use a checkpoint that was made for long context."
+        )
     write_scaling(text_model.config, yarn)
-    if hasattr(text_model.rotary_emb, "config"):  # Unsloth's has none, and its tables follow the model's
-        rebuild(text_model.rotary_emb, text_model.config)
+    _extended.add(text_model)
+    for module in text_model.modules():
+        # Unsloth's has no config, and its tables follow the model's.
+        config = vars(module).get("config") if type(module) is type(text_model.rotary_emb) else None
+        if config is text_model.config or (config is not None and module is text_model.rotary_emb):
+            rebuild(module, text_model.config)
+        elif config is not None:  # on transformers 4, that of Gemma 3's sliding layers, which cover any length
+            config.max_position_embeddings = length
+
+
+def _can_be_saved(config: Any, scaling: Scaling) -> bool:
+    """Phi-3's config, for one, takes "yarn" for an old name of longrope."""
+    write_scaling(probe := copy.deepcopy(config), scaling)
+    try:
+        return read_scaling(type(probe).from_dict(probe.to_dict())).kind == scaling.kind
+    except Exception:  # each release's validation raises errors of its own
+        return False
 
 
 def rebuild(rotary: Any, config: Any) -> None:
     """Give a rotary embedding the state of a new one. The module itself stays, with its hooks and its device."""
     with torch.inference_mode(False), torch.device("cpu"):
-        fresh = type(rotary)(config).to(rotary.inv_freq.device)
+        fresh = type(rotary)(config).to(next(rotary.buffers()).device)
     vars(rotary).update(
         {name: value for name, value in vars(fresh).items() if not name.startswith("_")} | {"training": rotary.training}
     )

@@ -1,6 +1,5 @@
 """Keeps `inv_freq` in fp32. Rounded to 16 bits, it turns the angles at long range into noise."""
 
-import inspect
 import weakref
 from types import ModuleType
 from typing import Any
@@ -8,31 +7,20 @@ from typing import Any
 import torch
 
 from rope_patch import _notices
-from rope_patch._patching import Ledger, Unsupported
+from rope_patch._integrations.transformers.config import buffers
+from rope_patch._patching import Ledger
 from rope_patch._patching.ledger import Function
 from rope_patch._registry import Family
 from rope_patch._tracing import is_traced
 
-_NAMES = ("inv_freq", "original_inv_freq")
 _NARROW = (torch.bfloat16, torch.float16)
 
 _guarded: set[type] = set()
 _inspected: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 
 
-def rotary_classes(module: ModuleType) -> list[type]:
-    """The text model's and the vision tower's, whose names change between releases."""
-    named = [value for name, value in vars(module).items() if name.endswith("RotaryEmbedding")]
-    found = [value for value in named if isinstance(value, type) and issubclass(value, torch.nn.Module)]
-    if not found:
-        raise Unsupported(f"{module.__name__} has no rotary embedding class")
-    return found
-
-
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
-    for rotary in rotary_classes(module):
-        if "inv_freq" not in _names_set_by(rotary):
-            raise Unsupported(f"{rotary.__name__} no longer keeps inv_freq")
+    for rotary in buffers.rotary_classes(family, module):
         ledger.wrap(rotary, "_apply", _keep_through_casts)
         ledger.wrap(rotary, "forward", _restore_first)
         _guarded.add(rotary)
@@ -46,14 +34,9 @@ def restore_all(model: torch.nn.Module) -> None:
             _restore(module)
 
 
-def _names_set_by(rotary: Any) -> tuple[object, ...]:
-    code = inspect.unwrap(rotary.__init__).__code__
-    return code.co_names + code.co_consts
-
-
 def _keep_through_casts(apply: Function) -> Function:
     def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
-        before = {name: self._buffers.get(name) for name in _NAMES}
+        before = {name: value for name, value in self._buffers.items() if name.endswith("inv_freq")}
         result = apply(self, *args, **kwargs)
         for name, exact in before.items():
             if exact is not None and exact.dtype not in _NARROW and (cast := self._buffers[name]).dtype in _NARROW:
@@ -67,42 +50,43 @@ def _keep_through_casts(apply: Function) -> Function:
 def _restore_first(forward: Function) -> Function:
     def restored(self: Any, *args: Any, **kwargs: Any) -> Any:
         # FSDP's mixed precision casts buffers behind `_apply`, so the dtype is looked at on every call.
-        if not torch.compiler.is_compiling() and (self.inv_freq.dtype in _NARROW or self not in _inspected):
+        if not torch.compiler.is_compiling() and (self not in _inspected or _has_narrow_frequencies(self)):
             _restore(self)
         return forward(self, *args, **kwargs)
 
     return restored
 
 
+def _has_narrow_frequencies(rotary: Any) -> bool:
+    return any(value.dtype in _NARROW for value in buffers.frequencies_of(rotary).values())
+
+
 def _restore(rotary: Any) -> None:
-    if is_traced(rotary.inv_freq):
+    held = buffers.frequencies_of(rotary)
+    # Transformers 4 leaves the original on the meta device when it moves the buffer.
+    held = {name: kept for name, kept in held.items() if not (kept.is_meta and name == "original_inv_freq")}
+    if any(map(is_traced, held.values())):
         return
     _inspected.add(rotary)
     # The first call may come from `generate`, and the buffer must be fit for training afterwards.
     with torch.inference_mode(False):
-        for name in _NAMES:
-            kept = getattr(rotary, name, None)
-            if kept is None or kept.is_meta or isinstance(kept, torch.nn.Parameter):
-                continue
-            exact = _exact_before_rounding(rotary, kept.float().cpu())
+        for name, kept in held.items():
+            exact = _exact_before_rounding(rotary, name, kept.float().cpu())
             if exact is not None:
                 setattr(rotary, name, exact.to(kept.device))
-                if name == "inv_freq":
+                if not name.endswith("original_inv_freq"):
                     _notices.repaired("fp32_frequencies", "inv_freq had been rounded to 16 bits and is restored.")
             elif kept.dtype in _NARROW:
                 setattr(rotary, name, kept.float())
 
 
-def _exact_before_rounding(rotary: Any, kept: torch.Tensor) -> torch.Tensor | None:
+def _exact_before_rounding(rotary: Any, name: str, kept: torch.Tensor) -> torch.Tensor | None:
     """The model's own frequencies if `kept` is those, rounded. Any other values were put there on purpose."""
     narrow = [torch.finfo(dtype) for dtype in _NARROW if torch.equal(kept, kept.to(dtype).float())]
     if not narrow or type(rotary) not in _guarded:  # a subclass may be built from other arguments
         return None
-    with torch.device("cpu"):
-        if hasattr(rotary, "config"):
-            exact = type(rotary)(rotary.config).inv_freq
-        else:
-            exact = type(rotary)(2 * len(kept), getattr(rotary, "theta", 10000.0)).inv_freq
+    if (exact := getattr(buffers.built_anew(rotary), name, None)) is None:
+        return None
     # One step of the coarser format; fp16 loses the lowest frequencies to underflow as well.
     step, underflow = max(info.eps for info in narrow), max(info.eps * info.tiny for info in narrow)
     rounded = kept.shape == exact.shape and torch.allclose(kept, exact, rtol=step, atol=underflow)

@@ -18,8 +18,8 @@ def install(cache_utils: ModuleType, ledger: Ledger) -> None:
         def crop(cache: Any, *args: Any, **kwargs: Any) -> Any:
             if not releases.crop_leaves_state_behind(cache):
                 return original(cache, *args, **kwargs)
-            before, result = cache.get_seq_length(), original(cache, *args, **kwargs)
-            if cache.get_seq_length() != before:
+            before, result = releases.length_of(cache), original(cache, *args, **kwargs)
+            if releases.length_of(cache) != before:
                 cause = "it was cropped, which this transformers does not do to that state. Use 5.27, or start again"
                 setattr(cache, _SPOILT, cause)
             return result
