@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rope_patch._errors import RopePatchError
-from rope_patch._integrations.unsloth import causal, fast_models, kernels, loading, positions, tables, trainer
+from rope_patch._integrations.unsloth import causal, fast_models, kernels, loading, positions, rows, tables, trainer
 from rope_patch._integrations.unsloth.takeover import adapt, install_loader, install_packing
 from rope_patch._patching import Patch
 from rope_patch._registry import Family, with_vision
@@ -29,6 +29,7 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
         installers: dict[str, Any] = {"unsloth_rotary_table": partial(fast_models.install_family, family)}
         if family.name != "mistral":  # its attention has always read the positions
             installers["unsloth_positions"] = partial(positions.install, family)
+        installers["unsloth_rows"] = partial(rows.install, family)
         if family.name in ("mistral", "qwen3"):
             installers["unsloth_causal_attention"] = partial(causal.install, family)
         if family.name == "qwen3":

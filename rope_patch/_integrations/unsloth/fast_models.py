@@ -134,6 +134,12 @@ def _ready_tables(decoder: Any, inputs: Mapping[str, Any]) -> None:
         plan = adopt_tables(decoder)
     warn_if_uncovered(decoder.config)
     cached = _cached_length(inputs.get("past_key_values"))
+    if not cached and read_scaling(decoder.config).parameters != plan.scaling.parameters:
+        _notices.say_once(
+            "config_frequencies",
+            "the config's rotary settings were edited after the model was loaded, and the model has not changed. "
+            "rope_patch.apply(model) gives it the new ones.",
+        )
     length = cached + _token_count(inputs)
     reach = length if inputs.get("position_ids") is None else _reach(inputs["position_ids"])
     if not cached and reach > max(rotary.current_rope_size, _unsloth_grows_to(decoder)):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rope_patch import _notices, ops
+from rope_patch import ops
 from rope_patch._integrations.unsloth.kernels import Pair, rows_for
 from rope_patch._integrations.unsloth.takeover import has_taken_over
 from rope_patch._patching import Ledger, NotNeeded, require
@@ -26,7 +26,6 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     ledger.wrap(home, "fast_rope_embedding", lambda _: _rotate)
     # `__call__` outlasts the forwards that each load puts in.
     ledger.wrap(require(modeling, family.class_name(family.attention)), "__call__", _look_up_positions)
-    ledger.wrap(require(modeling, family.class_name(family.text_model)), "__call__", _screen_positions)
 
 
 def _rotate(q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Pair:
@@ -43,27 +42,3 @@ def _look_up_positions(call: Function) -> Function:
         return call(self, *args, **kwargs)
 
     return attend
-
-
-def _screen_positions(call: Function) -> Function:
-    def decode(self: Any, *args: Any, **kwargs: Any) -> Any:
-        positions = kwargs.get("position_ids")
-        if positions is None or not has_taken_over(type(self)):
-            return call(self, *args, **kwargs)
-        steps, mask = positions.diff(), kwargs.get("attention_mask")
-        if mask is not None and mask.ndim == 2:
-            steps = torch.where(mask[:, 1:].bool() & mask[:, :-1].bool(), steps, 1)
-        restarts, gaps = torch.stack([(steps < 1).any(), (steps > 1).any()]).tolist()
-        if restarts:
-            # These releases have no boundaries either. Tokens that share a position would only make that worse.
-            kwargs["position_ids"] = None
-            _notices.say_once(
-                "unsloth_packing",
-                "position_ids start again inside a row, but this Unsloth release runs packed samples as one "
-                "sequence, in which later ones see earlier ones. Turn packing off, or upgrade Unsloth.",
-            )
-        elif gaps:
-            _notices.repaired("unsloth_positions", "this Unsloth release ignores gaps in position_ids. They count now.")
-        return call(self, *args, **kwargs)
-
-    return decode

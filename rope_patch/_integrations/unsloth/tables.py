@@ -73,6 +73,8 @@ def adopt(decoder: Any) -> Plan:
             _notices.repaired(
                 "unsloth_scaling", f"Unsloth left out the model's rotary scaling, {scaling}. It is on now."
             )
+    elif scaling.parameters != _plans[rotary].scaling.parameters:
+        _notices.say_once(f"table {scaling}", f"Unsloth's rotary table now follows the config's settings, {scaling}.")
     plan = _plans[rotary] = Plan(decoder.config, scaling)
     return plan
 
