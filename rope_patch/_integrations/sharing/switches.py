@@ -7,7 +7,7 @@ from typing import Any
 
 from rope_patch import _hints
 from rope_patch._integrations.transformers import backbones
-from rope_patch._patching import Ledger, NotNeeded, Unsupported, origin, parameter_names, require
+from rope_patch._patching import Ledger, NotNeeded, origin, parameter_names, require
 from rope_patch._patching.ledger import Function
 
 # The methods that score rows, in any release of TRL.
@@ -32,7 +32,7 @@ def install_for_pairs_and_groups(name: str, module: ModuleType, ledger: Ledger) 
         each for each in (*_SCORING, *["_compute_loss"] * (name[:3] in ("DPO", "KTO"))) if hasattr(trainer, each)
     ]
     if not methods:
-        raise Unsupported(f"{name} scores its rows in a way that is not known")
+        raise NotNeeded(f"this release's {name} scores its rows in another way, so each is computed whole")
     for method in methods:
         ledger.wrap(trainer, method, partial(_sharing, ledger))
     if hasattr(trainer, "forward"):
