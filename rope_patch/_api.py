@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -66,7 +65,7 @@ def apply(
         unsloth.correct_scaling(model, yarn=scaling is not None)
         config.prepare(model, yarn=scaling is not None)
         unsloth.prepare(model)
-        return replace(status(), model=coverage.of(model))
+        coverage.report_on(model)
     return status()
 
 
@@ -78,12 +77,13 @@ def revert() -> None:
     """Undo every patch, also for models that are already built."""
     engine.revert()
     FOUND.clear()
+    coverage.forget()
     _notices.reset()
 
 
 def status() -> Report:
-    """Report what is patched at this moment."""
-    return Report(engine.applied, _backend.describe(), engine.entries(), _notices.repair_counts())
+    """Report whether the model is covered, what was repaired, and what is patched at this moment."""
+    return Report(engine.applied, _backend.describe(), engine.entries(), _notices.repair_counts(), coverage.reported())
 
 
 def each_token_once() -> AbstractContextManager[None]:

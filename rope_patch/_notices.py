@@ -7,31 +7,59 @@ from collections.abc import Iterator
 
 import torch
 
+from rope_patch import _worker_counts
+from rope_patch._repairs import REPAIRS
+
+
+class Withheld(Counter[str]):
+    """The repairs of a run of our own, and all that it would have said, by topic."""
+
+    said: dict[str, str]
+
+
 _log = logging.getLogger("rope_patch")
-_said: set[str] = set()
+_said: dict[str, str] = {}
 _repairs: Counter[str] = Counter()
-_withheld: list[Counter[str]] = []
+_withheld: list[Withheld] = []
 
 
 def say_once(topic: str, message: str, while_tracing: bool = False) -> None:
     # Logging would break a compiled graph.
-    if (torch.compiler.is_compiling() and not while_tracing) or topic in _said or _withheld:
+    if torch.compiler.is_compiling() and not while_tracing:
         return
-    _said.add(topic)
-    _log.warning("rope_patch: %s", message)
+    if _withheld:
+        _withheld[-1].said.setdefault(topic, message)
+    elif topic not in _said:
+        _said[topic] = message
+        _log.warning("rope_patch: %s", message + _way_out(topic))
+
+
+def _way_out(topic: str) -> str:
+    if topic not in REPAIRS:
+        return ""
+    return f" skip={list(REPAIRS[topic].patches)} turns this repair off.".replace("'", '"')
 
 
 def repaired(kind: str, message: str) -> None:
-    """Count one batch on which stock would have failed or been wrong, and explain the first of its kind."""
-    if not torch.compiler.is_compiling():
+    """Count one batch on which stock would have failed or been wrong, and explain the first of its kind.
+
+    Args:
+        kind: A key of `REPAIRS`.
+    """
+    if torch.compiler.is_compiling():
+        return
+    if _withheld or not _worker_counts.add(kind):
         (_withheld[-1] if _withheld else _repairs)[kind] += 1
-        say_once(kind, message)
+    elif _worker_counts.totals()[kind] > 1:
+        return  # Workers start afresh in each epoch, and do not know what the others have said.
+    say_once(kind, message)
 
 
 @contextlib.contextmanager
-def withheld() -> Iterator[Counter[str]]:
+def withheld() -> Iterator[Withheld]:
     """For runs of our own: nothing is said, and the repairs are counted apart."""
-    _withheld.append(Counter())
+    _withheld.append(Withheld())
+    _withheld[-1].said = {}
     try:
         yield _withheld[-1]
     finally:
@@ -39,9 +67,16 @@ def withheld() -> Iterator[Counter[str]]:
 
 
 def repair_counts() -> dict[str, int]:
-    return dict(_repairs)
+    return dict(_repairs + _worker_counts.totals())
+
+
+def repairs_made() -> dict[str, str]:
+    """What was said of each kind so far, be it counted or not."""
+    in_workers = dict.fromkeys(_worker_counts.totals(), "a dataloader worker had to repair a batch.")
+    return in_workers | {topic: message for topic, message in _said.items() if topic in REPAIRS}
 
 
 def reset() -> None:
     _said.clear()
     _repairs.clear()
+    _worker_counts.reset()

@@ -46,7 +46,7 @@ def main(*, as_json: bool) -> int:
     rope_patch.revert()  # or the report would hold the notes of the last comparison
     report = rope_patch.apply()
     findings: dict[str, Any] = {
-        "ok": not any(check.failed for check in checks),
+        "ok": any(check.outcome == "ok" for check in checks) and not any(check.failed for check in checks),
         "stack": stack,
         "gpus": gpus,
         "untested": faults.newer_than_tested(packages),
@@ -97,13 +97,16 @@ def _as_text(findings: dict[str, Any], report: Report) -> str:
         remedy = f"NOT mended where {skipped} is skipped" if skipped else f"mended by {', '.join(fault['patches'])}"
         lines.append(f"  {fault['name']:<40}{remedy}")
 
-    lines += ["", str(report), "", "Patched against stock, on tiny random models"]
+    lines += ["", report.details(), "", "Patched against stock, on tiny random models"]
     for family in dict.fromkeys(check["family"] for check in findings["checks"]):
         checks = [check for check in findings["checks"] if check["family"] == family]
         lines.append(f"  {family:<13}" + "  ".join(f"{check['name']}: {check['outcome']}" for check in checks))
         lines += [f"    {check['name']}: {check['detail']}" for check in checks if check["outcome"] != "ok"]
     compared = sum(check["outcome"] == "ok" for check in findings["checks"])
     verdict = f"No mismatch in {compared} comparisons."
-    if not findings["ok"]:
+    if all(check["outcome"] == "not run" for check in findings["checks"]):
+        verdict = "NOTHING WAS COMPARED, since stock cannot run the tiny models on this stack."
+    elif not findings["ok"]:
         verdict = "MISMATCH. Do not train with the plugin on this stack; report it with `rope-patch doctor --json`."
-    return "\n".join([*lines, "", verdict])
+    advice = "This says nothing of your own model, collator and data. For those, run `rope-patch check train.py`."
+    return "\n".join([*lines, "", verdict, advice])

@@ -4,17 +4,20 @@ import contextlib
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
 import wrapt
+from packaging.version import Version
 
 from rope_patch import _notices
 from rope_patch._errors import RopePatchError
 from rope_patch._patching.ledger import Ledger
 from rope_patch._patching.patch import NotNeeded, Patch, Unsupported
 from rope_patch._patching.report import NOT_INSTALLED, Entry, State
+
+_OLDEST_TESTED = {"transformers": "4.57", "trl": "0.24"}
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,19 @@ class Engine:
             self._pauses -= 1
             self.refresh()
 
+    @contextlib.contextmanager
+    def standing_aside(self, but: Collection[str] = ()) -> Iterator[None]:
+        """Every wrapper forwards to its original, in all threads. Nothing is taken out."""
+        ledgers = [ledger for (name, _), ledger in self.active.items() if name not in but]
+        sites = [site for ledger in ledgers for site in ledger.sites if not site.aside]
+        for site in sites:
+            site.aside = True
+        try:
+            yield
+        finally:
+            for site in sites:
+                site.aside = False
+
     def revert(self) -> None:
         # wrapt's hooks cannot be removed; with no patches left they do nothing.
         self.applied, self.settings, self._patches = False, Settings(), []
@@ -139,6 +155,8 @@ class Engine:
             outcome.state = "not needed" if isinstance(error, NotNeeded) or patch.offered else "skipped"
             expected = isinstance(error, NotNeeded | Unsupported)
             outcome.reason = str(error) if expected else f"its check failed with {type(error).__name__}: {error}"
+            if not isinstance(error, NotNeeded):
+                outcome.reason = _blaming_age(patch.module, outcome.reason)
         else:
             self.active[patch.name, patch.module] = outcome.ledger
 
@@ -179,6 +197,15 @@ def _required_first(patches: list[Patch]) -> list[Patch]:
     for patch in patches:
         place(patch)
     return list(ordered)
+
+
+def _blaming_age(module: str, reason: str) -> str:
+    """Installers word a misfit as a change upstream. In a release from before the tested ones, it is the opposite."""
+    library = module.partition(".")[0]
+    version, oldest = getattr(sys.modules.get(library), "__version__", None), _OLDEST_TESTED.get(library)
+    if "no longer" not in reason or not (version and oldest) or Version(version) >= Version(oldest):
+        return reason
+    return f"{library} {version} is too old for it; upgrade to {oldest} or later"
 
 
 @contextlib.contextmanager

@@ -22,6 +22,8 @@ class Site:
     before: Any
     ours: Any = None
     live: bool = True
+    # For the moment, its wrapper only forwards to the original.
+    aside: bool = False
     # Other code's functions that do our work here too, should one take our place.
     equivalents: Collection[Any] = ()
     has_run: bool = False
@@ -70,6 +72,8 @@ class Ledger:
         site = Site(owner, name, vars(owner).get(name, _ABSENT))
 
         def gate(*args: Any, **kwargs: Any) -> Any:
+            if site.aside:
+                return original(*args, **kwargs)
             if checkpointed and not torch.compiler.is_compiling() and not site.has_run:
                 if torch._C._current_graph_task_id() != -1:
                     return original(*args, **kwargs)

@@ -1,14 +1,16 @@
 """The answer to "what is patched right now?"."""
 
+import sys
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, get_args
 
 State = Literal["active", "replaced", "skipped", "not needed", "waiting"]
 NOT_INSTALLED = "not installed"
-_TELLING = ("active", "replaced", "skipped")
+_OFF = ("replaced", "skipped")
+_TELLING = ("active", *_OFF)
 
 
 @dataclass(frozen=True)
@@ -43,28 +45,39 @@ class Report:
         return {**asdict(self), "entries": [asdict(entry) for entry in self.entries]}
 
     def __repr__(self) -> str:
+        """Whether the model is covered, what was repaired, and the patches that concern it."""
+        if self.model is None:
+            shown = [entry for entry in self.entries if entry.state in _OFF]
+        else:
+            shown = [entry for entry in self.entries if entry.family in self.model.families and entry.state in _TELLING]
+            shown += [entry for entry in self.entries if entry.family is None and entry.state in _OFF]
+        return self._text(shown, row("the rest", "print(rope_patch.status().details())"))
+
+    def details(self) -> str:
+        """The same first lines, and then the state of every patch."""
+        return self._text(self.entries)
+
+    def _text(self, shown: Sequence[Entry], *last: str) -> str:
         if not self.applied:
             return "rope_patch: not applied"
         lines = [f"rope_patch, back end: {self.backend}"]
-        shown = self.entries
-        if self.model is not None:
-            lines.append(_row("model", f"{self.model.name}; packed samples are {self.model.packing}"))
-            lines += [_row("NOT COVERED", gap) for gap in self.model.not_covered]
-            own = self.model.families
-            shown = tuple(
-                entry for entry in shown if entry.family in own or (entry.family is None and entry.state in _TELLING)
-            )
+        if (model := self.model) is None:
+            lines.append(row("model", "none has run yet; rope_patch.apply(model) says whether one is covered"))
+        else:
+            label = "model" if model.not_covered else "covered"
+            lines.append(row(label, f"{model.name}; packed samples are {model.packing}"))
+            lines += [row("NOT COVERED", gap) for gap in model.not_covered]
+        repairs = ", ".join(f"{kind} x{count}" for kind, count in self.repairs.items())
+        lines.append(row("repaired", repairs or "no batch so far"))
         for state in get_args(State):
             entries = [entry for entry in shown if entry.state == state]
             # Most patches are for families and libraries that a script never imports: name only those.
             absent = [entry for entry in entries if state == "waiting" or entry.detail == NOT_INSTALLED]
-            lines += [_row(state, text) for text in _grouped([entry for entry in entries if entry not in absent])]
+            lines += [row(state, text) for text in _grouped([entry for entry in entries if entry not in absent])]
             if absent:
                 why = "for the import of" if state == "waiting" else NOT_INSTALLED
-                lines.append(_row(state, f"{why}: {_join(map(_library, absent))}"))
-        if self.repairs:
-            lines.append(_row("repaired", ", ".join(f"{kind} x{count}" for kind, count in self.repairs.items())))
-        return "\n".join(lines)
+                lines.append(row(state, f"{why}: {_join(map(_missing_module, absent))}"))
+        return "\n".join([*lines, *last])
 
 
 def _grouped(entries: list[Entry]) -> Iterator[str]:
@@ -79,14 +92,17 @@ def _grouped(entries: list[Entry]) -> Iterator[str]:
         yield f"{where}: {_join(each)}" + (f" ({detail})" if detail else "")
 
 
-def _library(entry: Entry) -> str:
-    # transformers itself is always there, so its modules are named in full.
-    return entry.target if entry.target.startswith("transformers.") else entry.target.partition(".")[0]
+def _missing_module(entry: Entry) -> str:
+    # Of a library that is there, only this part is missing.
+    library = entry.target.partition(".")[0]
+    return entry.target if library == "transformers" or library in sys.modules else library
 
 
 def _join(words: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(words))
 
 
-def _row(label: str, text: str) -> str:
-    return textwrap.fill(text, 120, initial_indent=f"  {label:<10} ", subsequent_indent=" " * 15)
+def row(label: str, text: str) -> str:
+    return textwrap.fill(
+        text, 120, initial_indent=f"  {label:<11} ", subsequent_indent=" " * 16, break_on_hyphens=False
+    )

@@ -59,3 +59,13 @@ def test_a_bad_back_end_is_one_line(monkeypatch, capsys):
     assert capsys.readouterr().err == "rope-patch: ROPE_PATCH_BACKEND is 'cuda'. Set it to auto, triton or torch.\n"
     monkeypatch.undo()
     assert not rope_patch.status().applied
+
+
+def test_it_fails_when_it_compared_nothing_and_points_to_check(monkeypatch, capsys):
+    from transformers.models.llama import modeling_llama
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, states: 1 / 0)
+    monkeypatch.setattr(comparison, "_FAMILIES", ["llama"])
+    assert main(["doctor"]) == 1
+    printed = capsys.readouterr().out
+    assert "NOTHING WAS COMPARED" in printed and "rope-patch check train.py" in printed

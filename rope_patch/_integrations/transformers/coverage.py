@@ -1,16 +1,36 @@
 """Says what a model gets, and names the repairs that it does not."""
 
+import weakref
 from typing import Any
 
 import torch
 
 from rope_patch import _notices
+from rope_patch._integrations import neighbours
 from rope_patch._integrations.transformers import backbones
 from rope_patch._integrations.transformers.text import fallback
 from rope_patch._patching import origin
 from rope_patch._patching.engine import engine
 from rope_patch._patching.report import Coverage
 from rope_patch._registry import PROVED, Family, all_families, modeling
+
+_LEFT = "left to the model"
+# The model that the report is about, and what it last got: a script's model may be gone when its report is printed.
+_reported: list[tuple["weakref.ref[torch.nn.Module]", Coverage]] = []
+
+
+def report_on(model: torch.nn.Module) -> None:
+    _reported[:] = [(weakref.ref(model), of(model))]
+
+
+def reported() -> Coverage | None:
+    if _reported and (model := _reported[0][0]()) is not None:
+        report_on(model)
+    return _reported[0][1] if _reported else None
+
+
+def forget() -> None:
+    _reported.clear()
 
 
 def of(model: torch.nn.Module) -> Coverage:
@@ -19,25 +39,17 @@ def of(model: torch.nn.Module) -> Coverage:
     families = [family for text in texts if (family := _family_of(text)) is not None]
     name, gaps = type(model if outermost is None else outermost).__name__, []
     if not texts:
-        return Coverage(
-            name,
-            (),
-            "left to the model",
-            ("it holds no causal text model of transformers, so nothing of it is patched",),
-        )
-    packing = _packing(texts[0])
+        return Coverage(name, (), _LEFT, ("it holds no causal text model of transformers, so nothing is patched",))
+    if not is_wanted(texts[0]):
+        return Coverage(name, (), _LEFT, ("its family is not named in families=",))
     numbering = [_family_of(each) for each in model.modules() if hasattr(type(each), "get_rope_index")]
     if numbering and not any(each and _gets_positions(each) for each in numbering):
         gaps.append("the positions of its images and videos are transformers' own, and are not checked")
     rotates = any("Rotary" in type(each).__name__ for text in texts for each in text.modules())
-    if (
-        rotates
-        and not families
-        and backbones.own_class(texts[0]).__module__
-        != modeling(_folder(texts[0]) if _folder(texts[0]) in PROVED else "")
-    ):
-        gaps.append("its rotary frequencies are not kept in fp32 or checked against its config, and it gets no kernels")
-    return Coverage(name, tuple(family.name for family in families), packing, tuple(gaps))
+    if rotates and not any(family.rotary for family in families):
+        kernels = "" if families else ", and it gets no kernels"
+        gaps.append(f"its rotary frequencies are not kept in fp32 or checked against its config{kernels}")
+    return Coverage(name, tuple(family.name for family in families), _packing(texts[0]), tuple(gaps))
 
 
 def is_wanted(text_model: Any) -> bool:
@@ -47,11 +59,14 @@ def is_wanted(text_model: Any) -> bool:
 
 def say_what_is_missing(model: Any) -> None:
     texts = [each for each in backbones.inside(model) if backbones.is_causal(each, model)]
+    if texts and not (_reported and _reported[0][0]()):
+        report_on(model)
     if texts and is_wanted(texts[0]) and (found := of(model)).not_covered:
         _notices.say_once(
             f"coverage {type(texts[0]).__name__}",
             f"{found.name} is not fully covered: {'; '.join(found.not_covered)}. Packed samples are {found.packing}. "
-            "If its code follows a known family's, rope_patch.register_family tries the rest on it.",
+            "If its code follows a known family's, rope_patch.register_family tries the rest on it. "
+            "rope_patch.check(model, batch) shows whether your batches are scored right.",
         )
 
 
@@ -79,8 +94,11 @@ def _gets_positions(family: Family) -> bool:
 def _packing(text_model: Any) -> str:
     if fallback.packs_by_masks(text_model):
         return "kept apart in their row"
-    unpacks = ("packing", "transformers.modeling_utils") in engine.active and is_wanted(text_model)
-    return "each run in a row of their own" if unpacks else "left to the model"
+    if ("packing", "transformers.modeling_utils") not in engine.active:
+        return _LEFT
+    if neighbours.one_packs_for_itself(text_model, {}):
+        return "in the hands of the library that runs its attention"
+    return "each run in a row of their own"
 
 
 def _family_of(text_model: Any) -> Family | None:

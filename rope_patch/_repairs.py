@@ -1,0 +1,46 @@
+"""Every kind of repair, by the name under which it is said and counted."""
+
+from typing import NamedTuple
+
+
+class Repair(NamedTuple):
+    # The names for skip= that turn it off.
+    patches: tuple[str, ...]
+    # Its folders under patches/, with spaces between them.
+    pages: str = ""
+    # It mends the data or the model itself, so a forward with the patches aside would not show the fault.
+    outside_forward: bool = False
+    # On such a batch, stock reads past a tensor, which a GPU does not survive.
+    fatal: bool = False
+
+
+_POSITIONS, _PACKING, _TABLE = ("multimodal_positions",), ("packing",), ("unsloth_rotary_table",)
+
+REPAIRS = {
+    "token_types": Repair(_POSITIONS, "drifted-token-types missing-token-types"),
+    "flat_positions": Repair(_POSITIONS, "images-with-2d-position-ids embeddings-with-images"),
+    "stray_placeholders": Repair(_POSITIONS, "placeholder-in-completion"),
+    "image_time": Repair(_POSITIONS, "video-time-positions"),
+    "video_time": Repair(_POSITIONS, "video-time-positions"),
+    "stale_deltas": Repair(_POSITIONS, "stale-rope-deltas"),
+    "no_images": Repair(_POSITIONS, "rows-without-images"),
+    "idle_tower": Repair(_POSITIONS, "rank-without-images", outside_forward=True),
+    "text_only_rows": Repair(("trl_vision", "vision_processor"), "rows-without-images", outside_forward=True),
+    "images_per_row": Repair(("trl_vision",), "unsloth-vision-grpo", outside_forward=True),
+    "packed samples": Repair(_PACKING, "packed-samples-see-each-other"),
+    "unpacked samples": Repair(_PACKING, "packed-samples-see-each-other"),
+    "false boundary": Repair(_PACKING, "positions-mistaken-for-packing"),
+    "flash attention": Repair(_PACKING, "qwen3-5-flash-attention-nan", fatal=True),
+    "packed linear attention": Repair(("linear_attention_packing",), "packed-linear-attention-leaks"),
+    "padded linear attention": Repair(("linear_attention_padding",), "single-row-padding-in-linear-attention"),
+    "holes in linear attention": Repair(("linear_attention_packing",)),
+    "config_keys": Repair(("config_keys",), "mixed-rope-config-keys", outside_forward=True),
+    "dynamic_ntk": Repair(("dynamic_ntk",), "dynamic-ntk-history", outside_forward=True),
+    "fp32_frequencies": Repair(("fp32_frequencies",), "rounded-inv-freq", outside_forward=True),
+    "unsloth_table": Repair(_TABLE, "unsloth-short-rotary-table unsloth-positions-past-table", outside_forward=True),
+    "unsloth_scaling": Repair(_TABLE, "unsloth-dropped-scaling unsloth-dynamic-ntk", outside_forward=True),
+    "unsloth_scaling_argument": Repair(_TABLE, "unsloth-dropped-scaling", outside_forward=True),
+    "unsloth_native_scaling": Repair(_TABLE, "unsloth-linear-replaces-yarn", outside_forward=True),
+    "unsloth_positions": Repair(("unsloth_positions",), "unsloth-ignored-position-ids"),
+    "unsloth_causal_attention": Repair(("unsloth_causal_attention",), "unsloth-non-causal-attention"),
+}
