@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from rope_patch import ops
     from rope_patch._batch.split import split_batch
     from rope_patch._callback import RopePatchCallback
+    from rope_patch._check import check
 
 __version__ = "0.1.0"
 __all__ = [
     "RopePatchCallback",
     "RopePatchError",
     "apply",
+    "check",
     "each_token_once",
     "ops",
     "register_family",
@@ -27,6 +29,7 @@ __all__ = [
 # Loaded on first use. The callback needs transformers, which Unsloth wants to be the first to import.
 _LAZY = {
     "RopePatchCallback": "rope_patch._callback",
+    "check": "rope_patch._check",
     "split_batch": "rope_patch._batch.split",
 }
 

@@ -6,6 +6,9 @@ from transformers import TrainerCallback
 
 from rope_patch import _notices, _savings
 from rope_patch._api import apply
+from rope_patch._check.result import Result
+from rope_patch._check.watch import BATCHES, Watch
+from rope_patch._errors import RopePatchError
 from rope_patch._patching.engine import engine
 from rope_patch._patching.report import Report
 
@@ -16,9 +19,14 @@ class RopePatchCallback(TrainerCallback):
     It needs no call to `apply`, and keeps the settings of one that was made. Each training log gains
     ``rope_patch/<kind>``: this process's repairs of that kind since training began, and
     ``rope_patch/tokens_saved``: the share of its tokens that did not have to be computed, since the last log.
+
+    Args:
+        check: Run `rope_patch.check` on the first micro-batches, and raise `RopePatchError` if the run is wrong.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, check: bool = False) -> None:
+        self._check, self._batches_left = check, 0
+        self._watch: Watch | None = None
         self._counts_at_start: dict[str, int] = {}
         self._tokens_at_last_log = _savings.tokens.copy()
 
@@ -33,6 +41,33 @@ class RopePatchCallback(TrainerCallback):
         self._tokens_at_last_log = _savings.tokens.copy()
         if state.is_world_process_zero:
             print(report, flush=True)
+        if self._watch is not None:  # the last run failed in its first batches
+            self._watch.close()
+        self._watch, self._batches_left = Watch(model) if self._check else None, BATCHES
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # Every rank comes here after each micro-batch, so all of them raise together.
+        if self._watch is None:
+            return
+        verdict = self._watch.verdict(of_all_ranks=True)
+        is_wrong = isinstance(verdict, Result) and not verdict.ok
+        self._batches_left -= 1
+        if self._batches_left and not is_wrong:
+            return
+        self._watch.close()
+        self._watch = None
+        if is_wrong:
+            raise RopePatchError(f"{verdict}\nTo train all the same, leave out check=True.")
+        if isinstance(verdict, str):
+            _notices.say_once("unchecked", f"check=True checked nothing. {verdict}")
+        elif state.is_world_process_zero:
+            print(verdict, flush=True)
+
+    on_pre_optimizer_step = on_substep_end
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._batches_left = 1
+        self.on_substep_end(args, state, control)
 
     def _repair_logs(self) -> dict[str, float]:
         counts = _notices.repair_counts().items()

@@ -30,9 +30,13 @@ def as_main(script: str, *arguments: str) -> None:
     sys.argv = [script, *arguments]
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.path.dirname(os.path.realpath(script))
+    runpy.run_path(script, run_name="__main__")
+
+
+def main(script: str, *arguments: str) -> None:
     process = os.getpid()
     try:
-        runpy.run_path(script, run_name="__main__")
+        as_main(script, *arguments)
     finally:
         # Only now is it known what the script imported, and so what was active.
         if os.environ.get("RANK", "0") == "0" and os.getpid() == process:

@@ -11,7 +11,9 @@ from rope_patch._batch.arguments import Arguments
 from rope_patch._patching import Ledger, origin
 
 # Libraries whose hooks and wrappers move, shard or record tensors, and pass on what they do not know.
-_PLUMBING = ("torch.", "transformers.", "accelerate.hooks", "deepspeed.runtime.zero", "peft.", "unsloth")
+_PLUMBING = (
+    "torch.", "transformers.", "accelerate.hooks", "deepspeed.runtime.zero", "peft.", "unsloth", "rope_patch._check",
+)  # fmt: skip
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 _packers: list[Callable[[Any, Arguments], bool]] = []

@@ -1,0 +1,275 @@
+"""Scores a batch as patched and on stock, and compares both with its samples alone."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from rope_patch import _hints, _notices, _savings
+from rope_patch._batch.arguments import has_mrope_ids, tokens_of
+from rope_patch._check import bound, frequencies, media, ranks, samples, scoring
+from rope_patch._check.result import Errors, Finding, Place, Result, Unchecked
+from rope_patch._check.samples import Sample
+from rope_patch._errors import RopePatchError
+from rope_patch._integrations.transformers import backbones, releases
+from rope_patch._integrations.unsloth import fast_models
+from rope_patch._patching.engine import engine
+from rope_patch._repairs import REPAIRS
+
+# They say what to return, and have no bearing on the scores.
+_ABOUT_THE_OUTPUT = (
+    "labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "num_logits_to_keep", "return_dict",
+    "output_attentions", "output_hidden_states", "output_router_logits", "router_aux_loss_coef", "fused_lm_head",
+    "support_ids", "score_ids", "skip_logits", "return_token_accuracy", "use_token_scaling",
+)  # fmt: skip
+# Without them, early Unsloth releases score even a single sample wrongly.
+_NEEDED_ALONE = ("unsloth_positions", "unsloth_causal_attention")
+
+
+def check(model: torch.nn.Module, batch: Mapping[str, Any]) -> Result:
+    """Whether each sample of a batch scores as it does alone, with the patches as they are now and without them.
+
+    Raises `RopePatchError` if there is nothing to compare with. With sharded weights, every rank must call it.
+
+    Args:
+        model: A causal language, vision-language or reward model, in the mode in which it is used.
+        batch: The arguments, as they would be passed to the model.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise RopePatchError(f"model must be a loaded torch.nn.Module, not {type(model).__name__}.")
+    tokens = tokens_of(batch) if isinstance(batch, Mapping) else None
+    if not isinstance(tokens, Tensor) or tokens.ndim < 2:
+        raise RopePatchError("batch must be a dict with input_ids or inputs_embeds as a tensor of [rows, length].")
+    called = model.module if isinstance(model, DataParallel | DistributedDataParallel) else model
+    inner = next(filter(backbones.is_model, called.modules()), None)
+    texts = [each for each in backbones.inside(called) if backbones.is_causal(each, inner)]
+    if not texts or not scoring.has_head(inner):
+        raise Unchecked(f"{type(inner or called).__name__} is not a causal model of transformers with a head.")
+    ranks.refuse_parts_of_rows(texts[0])
+    # The labels decide whether padding may be left out.
+    hints = replace(_hints.current(), **_hints.labels_in(batch))
+    arguments, notes = _without_output_options(batch), []
+    if ranks.is_sharded(inner):
+        arguments, hints = ranks.of_the_first(arguments, hints)
+        notes.append(Finding("The weights are sharded, so every rank checked the batch of rank 0."))
+    with _hints.given(**vars(hints)), scoring.leaving_no_trace(called):
+        result = _Comparison(called, inner, arguments).run()
+    if not result.ok and (off := _what_is_off()):
+        notes.append(Finding(off))
+    return replace(result, notes=(*result.notes, *notes))
+
+
+def _without_output_options(batch: Mapping[str, Any]) -> dict[str, Any]:
+    cache = releases.cache_of(batch)
+    if cache is not None and (not hasattr(cache, "get_seq_length") or cache.get_seq_length()):
+        raise Unchecked("The call continues a cache or a tuned prefix, so its samples cannot be scored alone.")
+    kept = {key: each for key, each in batch.items() if each is not None and each is not cache}
+    # TRL's fused head turns the cache off.
+    options = {"use_cache": cache is not None} if cache is not None or batch.get("fused_lm_head") else {}
+    return {key: each for key, each in kept.items() if key not in _ABOUT_THE_OUTPUT} | options
+
+
+@contextlib.contextmanager
+def _as_stock(but: Collection[str] = ()) -> Iterator[None]:
+    with engine.standing_aside(but), _hints.given(share=False, drop=False), _notices.withheld():
+        yield
+
+
+def _what_is_off() -> str | None:
+    if not engine.applied:
+        return "The plugin is not applied. Call rope_patch.apply(), and check again."
+    repairing = {name for repair in REPAIRS.values() for name in repair.patches}
+    off = sorted(repairing.intersection(each.name for each in engine.entries() if each.state == "skipped"))
+    return f"Patches that are skipped, and might mend this: {', '.join(off)}." if off else None
+
+
+class _Comparison:
+    def __init__(self, called: Any, model: Any, arguments: dict[str, Any]) -> None:
+        self.called, self.model, self.arguments = called, model, arguments
+        self.result = Result(type(model).__name__, _name(model.dtype), Errors(), Errors())
+
+    def run(self) -> Result:
+        try:
+            with _as_stock():
+                batch = samples.read(self.arguments)
+                found = samples.take_apart(self.arguments, batch)
+                notes = media.deal(self.model, self.arguments, samples.left_over(self.arguments, batch), found)
+        except Unchecked:
+            raise
+        except RopePatchError as error:
+            if has_mrope_ids(self.arguments):  # with which a caller may lay images out in any way
+                raise Unchecked(f"The batch cannot be taken apart. {error}") from None
+            # It is not run, since a GPU may not survive it.
+            return replace(self.result, faults=(Finding(f"The batch is malformed. {error}"),))
+        self._choose_targets(found)
+        tokens_before = _savings.tokens.copy()
+        patched, repairs = self._as_patched()
+        if _savings.share_saved(tokens_before):
+            notes.append(Finding("The patched scores are those with each token computed once, as in the run itself."))
+        stock = self._on_stock(repairs) if engine.applied else patched
+        earlier = {kind: text for kind, text in _notices.repairs_made().items() if REPAIRS[kind].outside_forward}
+        own_reach = max(_reach(each.arguments) for each in self.samples)
+        self.result = replace(
+            self.result,
+            samples=len(self.samples),
+            tokens=sum(self.lengths),
+            faults=(
+                *media.without_features(self.model, self.arguments),
+                *frequencies.unlike_the_configs(self.model, _reach(self.arguments)),
+            ),
+            causes=_findings({kind: text for kind, text in repairs.items() if kind not in earlier}),
+            mended_earlier=_findings(earlier),
+            notes=(*notes, *frequencies.past_the_limit(self.model, own_reach)),
+        )
+        return self._compared(patched, stock)
+
+    def _choose_targets(self, found: list[Sample]) -> None:
+        """Each token's next one in its sample, but for placeholders, which nothing is trained to predict."""
+        self.targets = torch.full(tokens_of(self.arguments).shape[:2], -1)
+        self.samples, self.places, self.lengths = [], [], []
+        is_reward = scoring.reward_head(self.model) is not None
+        for sample in found:
+            chosen = torch.arange(len(sample.ids)) if is_reward else (~sample.slots[1:]).nonzero()[:, 0] + 1
+            # Without ids, any one token will do.
+            self.targets[sample.row, sample.columns[chosen - int(not is_reward)]] = sample.ids[chosen].clamp(min=0)
+            if len(chosen):
+                self.samples.append(sample)
+                self.places.append(chosen)
+                self.lengths.append(len(chosen))
+        if not self.samples:
+            raise Unchecked("No sample of the batch has a token to predict.")
+
+    def _as_patched(self) -> tuple[Tensor | str, dict[str, str]]:
+        with _notices.withheld() as heard:
+            scores = self._try(self.arguments, self.targets)
+        repairs = {}
+        for topic, text in heard.said.items():
+            # The real call may find these said or mended already.
+            if REPAIRS[topic].outside_forward if topic in REPAIRS else topic not in heard:
+                _notices.say_once(topic, text)
+            else:
+                repairs[topic] = text
+        return scores, repairs
+
+    def _on_stock(self, repairs: dict[str, str]) -> Tensor | str:
+        if any(REPAIRS[kind].fatal for kind in repairs.keys() & REPAIRS.keys()):
+            return "it would read past the end of a tensor, so it was not run."
+        with _as_stock():
+            return self._try(self.arguments, self.targets)
+
+    def _try(self, arguments: dict[str, Any], targets: Tensor) -> Tensor | str:
+        """The scores, or why there are none."""
+        try:
+            with frequencies.history_kept(self.model):
+                return scoring.score(self.called, self.model, arguments, targets)
+        except torch.cuda.OutOfMemoryError:
+            pass
+        except Exception as error:
+            return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+        raise Unchecked("The device ran out of memory. Check a smaller batch.")
+
+    def _alone(self, sample: Sample, **changes: Any) -> Tensor:
+        with contextlib.ExitStack() as stack:
+            if (shown := sample.arguments.get("input_ids")) is not None and not torch.equal(
+                shown.cpu(), sample.ids[None]
+            ):
+                ids = sample.ids[None].to(shown.device)
+                restore = lambda _, inputs: (ids,) if inputs[0].shape == ids.shape else None  # noqa: E731
+                stack.enter_context(self.model.get_input_embeddings().register_forward_pre_hook(restore))
+            scores = self._try({**sample.arguments, **changes}, self.targets[sample.row, sample.columns][None])
+        if isinstance(scores, str):
+            raise Unchecked(f"The sample in row {sample.row} fails when it is scored alone: {scores}")
+        return scores
+
+    def _references(self) -> tuple[Tensor, bound.Bound]:
+        """Each token's score alone, and how far from it rounding may take it."""
+        reach, dtypes = _reach(self.arguments), set[torch.dtype]()
+        with (
+            _as_stock(but=_NEEDED_ALONE),
+            scoring.not_training(list(filter(backbones.is_model, self.model.modules()))),
+            frequencies.fixed_at(self.model, reach),
+        ):
+            alone, moved = list(map(self._alone, self.samples)), []
+            self._look_for_ignored_positions(alone)
+            for sign in (1, -1):
+                with scoring.rounded_otherwise(self.model, sign, bound.least_step(reach), dtypes):
+                    moved.append(torch.cat(list(map(self._alone, self.samples))))
+            limit = bound.Bound.of((torch.stack(moved) - torch.cat(alone)).abs().amax(0))
+            self._look_for_sight_of_later_tokens(alone, limit)
+        if dtypes:  # under autocast, not that of the weights
+            self.result = replace(self.result, dtype=_name(max(dtypes, key=lambda each: torch.finfo(each).eps)))
+        return torch.cat(alone), limit
+
+    def _look_for_sight_of_later_tokens(self, alone: list[Tensor], limit: bound.Bound) -> None:
+        """Which a sample would have alone as well."""
+        for index, sample in enumerate(self.samples):
+            if (changed := samples.with_another_ending(sample)) is None:
+                continue
+            other, start = changed
+            errors = [torch.zeros_like(each) for each in alone]
+            with contextlib.suppress(Unchecked):
+                errors[index] = (self._alone(other) - alone[index]).abs() * (self.places[index] < start)
+            if limit.used(torch.cat(errors), self.lengths).max() > 1:
+                text = f"Tokens see later ones: another ending moves earlier scores by {errors[index].max():.2g} nats."
+                self._add_fault(Finding(text, "unsloth-non-causal-attention" * bool(fast_models.decoders(self.model))))
+            return
+
+    def _add_fault(self, fault: Finding) -> None:
+        self.result = replace(self.result, faults=(*self.result.faults, fault))
+
+    def _look_for_ignored_positions(self, alone: list[Tensor]) -> None:
+        rotates = any("Rotary" in type(each).__name__ for each in self.model.modules())
+        for sample, scores in zip(self.samples, alone, strict=True):
+            given = sample.arguments.get("position_ids")
+            # The last token's position moves no score.
+            if rotates and given is not None and given.ndim == 2 and bool((given[:, :-1].diff() != 1).any()):
+                if torch.equal(scores, self._alone(sample, position_ids=None)):
+                    self._add_fault(Finding("The model ignores gaps in position_ids.", "unsloth-ignored-position-ids"))
+                return
+
+    def _compared(self, patched: Tensor | str, stock: Tensor | str) -> Result:
+        try:
+            alone, limit = self._references()
+        except Unchecked:
+            if not isinstance(patched, str) and not self.result.faults:
+                raise
+            failures = [Errors(failure=each if isinstance(each, str) else None) for each in (patched, stock)]
+            return replace(self.result, patched=failures[0], stock=failures[1])
+        errors = partial(self._errors, alone, limit)
+        mean_bound = float(limit.allowance.mean())
+        return replace(
+            self.result,
+            patched=errors(patched),
+            stock=errors(stock),
+            token_bound=limit.excess + mean_bound,
+            mean_bound=mean_bound + limit.excess * len(self.lengths) / sum(self.lengths),
+        )
+
+    def _errors(self, alone: Tensor, limit: bound.Bound, scores: Tensor | str) -> Errors:
+        if isinstance(scores, str):
+            return Errors(failure=scores)
+        errors = (scores - alone).abs()
+        used, parts = limit.used(errors, self.lengths), errors.split(self.lengths)
+        index = max(range(len(parts)), key=lambda each: (bool(used[each] > 1), float(parts[each].max())))
+        sample, at = self.samples[index], self.places[index][parts[index].argmax()]
+        token = int(sample.ids[at])
+        worst = Place(0, index, sample.row, int(sample.columns[at]), None if token < 0 else token)
+        return Errors(int((used > 1).sum()), float(parts[index].max()), worst, float(used.max()))
+
+
+def _reach(arguments: Mapping[str, Any]) -> int:
+    positions = arguments.get("position_ids")
+    return tokens_of(arguments).shape[1] if positions is None else int(positions.max()) + 1
+
+
+def _findings(said: dict[str, str]) -> tuple[Finding, ...]:
+    return tuple(Finding(text, REPAIRS[kind].pages if kind in REPAIRS else "") for kind, text in said.items())
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

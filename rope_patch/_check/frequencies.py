@@ -1,0 +1,105 @@
+"""A model's rotary frequencies and length limit, against what its config defines."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from rope_patch._check.result import Finding
+from rope_patch._integrations.transformers.config.settings import frequencies, read_scaling
+from rope_patch._integrations.unsloth import fast_models, loading
+
+
+def unlike_the_configs(model: Any, reach: int) -> Iterator[Finding]:
+    """A sample alone would be just as wrong with these."""
+    depths = {each: path.count(".") for path, each in model.named_modules()}
+    rotaries = _rotaries(model)
+    for rotary in rotaries:
+        # Some releases keep unused ones in the layers, beside the model's own.
+        if any(type(each) is type(rotary) and depths[each] < depths[rotary] for each in rotaries):
+            continue
+        try:
+            with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+                fresh = type(rotary)(rotary.config)
+        except Exception:  # it is built from more than a config
+            continue
+        for name, right in fresh.named_buffers():
+            # Where they follow the length, the first ones are kept under another name.
+            held = getattr(rotary, f"original_{name}" if _follows_length(rotary) else name, None)
+            if not name.endswith("inv_freq") or "original" in name or held is None:
+                continue
+            held, right = held.float().cpu(), right.float()
+            if held.shape != right.shape or not torch.allclose(held, right, rtol=1e-5, atol=0):
+                rounded = held.shape == right.shape and torch.allclose(held, right, rtol=0.01, atol=1e-7)
+                cause = "They were rounded to 16 bits" if rounded else "One was changed after the model was built"
+                text = f"The frequencies of {type(rotary).__name__} are not those of its config. {cause}."
+                yield Finding(text, "rounded-inv-freq" if rounded else "")
+    for decoder in fast_models.decoders(model):
+        yield from _unsloth_table(decoder, reach)
+
+
+def _unsloth_table(decoder: Any, reach: int) -> Iterator[Finding]:
+    scaling = read_scaling(decoder.config)
+    native = loading._checkpoint_scaling(decoder.config) if scaling.kind == "linear" else None
+    if native is not None and native.kind not in ("default", "linear") and scaling.limit > native.limit:
+        text = f"Unsloth has replaced the checkpoint's rotary scaling, {native}, by a linear one."
+        yield Finding(text, "unsloth-linear-replaces-yarn")
+    inv_freq, factor = frequencies(decoder.config, scaling, scaling.regime(reach))
+    rows = torch.linspace(0, reach - 1, 64).long()
+    for table in (each for each in decoder.rotary_emb.multi_gpu_cos_cached if each is not None):
+        if len(table) < reach:
+            text = f"Unsloth's rotary table ends at {len(table):,} positions, and the batch reaches {reach:,}."
+            yield Finding(text, "unsloth-short-rotary-table")
+        elif not torch.allclose(
+            table[rows, : len(inv_freq)].float().cpu(), (rows[:, None] * inv_freq).cos() * factor, rtol=0, atol=0.03
+        ):
+            page = "unsloth-dynamic-ntk" if scaling.follows_length else "unsloth-dropped-scaling"
+            yield Finding(f"Unsloth's rotary table does not have the frequencies of the config, {scaling}.", page)
+
+
+def past_the_limit(model: Any, reach: int) -> Iterator[Finding]:
+    config = model.config.get_text_config()
+    if (limit := getattr(config, "max_position_embeddings", None)) and 0 < limit < reach:
+        with contextlib.suppress(AttributeError, ValueError):  # it has no rotary settings that can be read
+            limit = read_scaling(config).covered_length
+        if limit < reach:
+            yield Finding(
+                f"A sample reaches position {reach:,}, past the {limit:,} that the model's config covers. Quality "
+                "falls off there, alone as in the batch."
+            )
+
+
+@contextlib.contextmanager
+def history_kept(model: Any) -> Iterator[None]:
+    """Stock's dynamic NTK remembers its longest call."""
+    before = [(each, dict(vars(each)), dict(each._buffers)) for each in _rotaries(model) if _follows_length(each)]
+    try:
+        yield
+    finally:
+        for rotary, attributes, buffers in before:
+            if any(value is not attributes.get(name) for name, value in vars(rotary).items()):
+                vars(rotary).clear()
+                vars(rotary).update(attributes)
+                rotary._buffers.update(buffers)
+
+
+@contextlib.contextmanager
+def fixed_at(model: Any, reach: int) -> Iterator[None]:
+    """Frequencies that follow the length are by design those of the whole batch, so each sample alone gets those."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    with history_kept(model):
+        for rotary in filter(_follows_length, _rotaries(model)):
+            inv_freq = ROPE_INIT_FUNCTIONS[rotary.rope_type](rotary.config, None, seq_len=reach)[0]
+            vars(rotary).update(inv_freq=inv_freq.to(rotary.inv_freq.device), rope_type="default")
+        yield
+
+
+def _rotaries(model: Any) -> list[Any]:
+    named = (each for each in model.modules() if any(name.endswith("inv_freq") for name in each._buffers))
+    return [each for each in named if hasattr(each, "config") and type(each).__module__.startswith("transformers")]
+
+
+def _follows_length(rotary: Any) -> bool:
+    return getattr(rotary, "rope_type", None) in ("dynamic", "longrope")

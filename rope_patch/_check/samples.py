@@ -1,0 +1,123 @@
+"""Takes a batch apart into its samples, each with the arguments of the plainest call that scores it."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rope_patch._batch import record, regroup
+from rope_patch._batch.arguments import TYPES, Arguments, has_mrope_ids, has_plain_mask
+from rope_patch._batch.record import Batch
+from rope_patch._batch.samples import starts_from_numbers
+from rope_patch._check.result import Unchecked
+from rope_patch._integrations.transformers.text.unpacking import ABOUT_THE_ROW
+
+_ABOUT_THE_BATCH = (*ABOUT_THE_ROW, "packed_seq_lengths", "attention_mask", "position_ids")
+
+
+@dataclass
+class Sample:
+    row: int
+    columns: Tensor
+    arguments: dict[str, Any]
+    # On the host. Where the batch has only embeddings, all but the placeholders are -1.
+    ids: Tensor
+    # Which of its tokens take the features of an image, a video or a sound.
+    slots: Tensor
+
+
+def take_apart(arguments: Arguments, batch: Batch) -> list[Sample]:
+    """With the arguments that have a value for each token, and those that are no tensors."""
+    real = torch.ones(batch.rows, batch.length, dtype=torch.bool) if batch.real is None else batch.real
+    rows, columns = real.nonzero().T
+    edges = [*_starts(arguments, batch, real)[real].nonzero()[:, 0].tolist(), len(rows)]
+    ids = arguments["input_ids"].cpu() if "input_ids" in arguments else torch.full(real.shape, -1)
+    kept = {key: value for key, value in arguments.items() if key not in _ABOUT_THE_BATCH}
+    for_tokens = {key: value for key, value in kept.items() if _is_for_tokens(key, value, batch)}
+    options = {key: value for key, value in kept.items() if isinstance(value, bool | int | float | str)}
+    samples = []
+    for start, end in pairwise(edges):
+        row, own = int(rows[start]), columns[start:end]
+        _refuse_custom_mask(arguments, row, own)
+        alone = {key: value[row, own][None] for key, value in for_tokens.items()}
+        alone.update(options, use_cache=False, attention_mask=batch.on_device(torch.ones_like(own)[None]))
+        if (positions := _own_positions(arguments, batch, row, own)) is not None:
+            alone["position_ids"] = positions
+        samples.append(Sample(row, own, alone, ids[row, own], torch.zeros_like(own, dtype=torch.bool)))
+    return samples
+
+
+def with_another_ending(sample: Sample) -> tuple[Sample, int] | None:
+    """Other tokens from some place on, and that place. None where the earlier ones may be meant to see them."""
+    own = sample.arguments
+    # An image's closing token stays, and one of plain text, which is repeated.
+    start = max([len(sample.ids) // 2, *(sample.slots.nonzero()[-1:, 0] + 3).tolist()])
+    if "input_ids" not in own or "token_type_ids" in own or own.get("is_causal") is False or start >= len(sample.ids):
+        return None
+    ids, shown = sample.ids.clone(), own["input_ids"].clone()
+    ids[start:], shown[0, start:] = ids[start - 1], shown[0, start - 1]
+    return replace(sample, ids=ids, arguments={**own, "input_ids": shown}), start
+
+
+def left_over(arguments: Arguments, batch: Batch) -> dict[str, Any]:
+    """The arguments that `take_apart` gives to no sample: pixels, grids, sounds and their sizes."""
+    return {
+        key: value
+        for key, value in arguments.items()
+        if isinstance(value, Tensor | list | tuple) and key not in (*_ABOUT_THE_BATCH, TYPES)
+        if not _is_for_tokens(key, value, batch)
+    }
+
+
+def _is_for_tokens(key: str, value: Any, batch: Batch) -> bool:
+    shaped = isinstance(value, Tensor) and regroup.has_a_value_for_each_token(key, value, batch)
+    return shaped and not key.startswith("pixel") and not key.endswith("_thw")
+
+
+def _starts(arguments: Arguments, batch: Batch, real: Tensor) -> Tensor:
+    """Every way in which a collator may mean a boundary, whether or not the model follows it."""
+    starts, mask = batch.first_tokens() | (real & (real.cumsum(1) == 1)), arguments.get("attention_mask")
+    if mask is None and batch.unclear is not None:
+        raise Unchecked(
+            "Some position ids fall or repeat, but do not read as packed samples. Pass cu_seq_lens_q if they are "
+            "meant as packing, and an attention_mask if not."
+        )
+    if has_mrope_ids(arguments):
+        starts = starts | (real & (arguments["position_ids"] == 0).all(0).cpu())
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        return starts | starts_from_numbers(mask.cpu(), real)
+    if isinstance(mask, Tensor):
+        return starts | (real & ~_allowed(mask[:, 0]).tril(-1).any(-1).cpu())
+    return starts
+
+
+def _allowed(mask: Tensor) -> Tensor:
+    return mask > -1e3 if mask.is_floating_point() else mask != 0
+
+
+def _refuse_custom_mask(arguments: Arguments, row: int, columns: Tensor) -> None:
+    if has_plain_mask(arguments):
+        return
+    if isinstance(mask := arguments["attention_mask"], Tensor) and mask.ndim == 4:
+        own = _allowed(mask[row % len(mask), 0][columns][:, columns])
+        if torch.equal(own, torch.ones_like(own).tril()):
+            return
+    raise Unchecked("The attention mask does more than keep causal samples apart, so they cannot be scored alone.")
+
+
+def _own_positions(arguments: Arguments, batch: Batch, row: int, columns: Tensor) -> Tensor | None:
+    """The caller's, unless they only count on by one, as the model would by itself."""
+    if (given := arguments.get("position_ids")) is None:
+        return None
+    own = given[..., row % given.shape[-2], columns][..., None, :]
+    if has_mrope_ids(arguments):
+        return own[-3:]
+    return None if bool((own.diff() == 1).all()) else own
+
+
+def read(arguments: Arguments) -> Batch:
+    if not record.shapes_fit(arguments):
+        raise Unchecked("attention_mask or position_ids does not have one value for each token.")
+    return record.read(arguments)

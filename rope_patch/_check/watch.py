@@ -1,0 +1,114 @@
+"""Checks the first training batches on their way into a model, whatever trainer or loop sends them."""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import wrapt
+
+from rope_patch._batch.arguments import tokens_of
+from rope_patch._check import ranks, scoring
+from rope_patch._check.comparison import check
+from rope_patch._check.result import Finding, Result, Unchecked, combined
+from rope_patch._integrations.transformers import backbones
+from rope_patch._patching import Ledger
+from rope_patch._patching.ledger import Function
+
+BATCHES = 3
+# Only the outermost call counts. PEFT calls its model's forward directly, and DataParallel calls copies in threads.
+_WAYS_IN = (
+    ("transformers.modeling_utils", "PreTrainedModel", "__call__"),
+    ("peft.tuners.tuners_utils", "BaseTuner", "forward"),
+    ("torch.nn", "DataParallel", "forward"),
+)
+
+
+class Watch:
+    """From when it is made until it is closed.
+
+    Args:
+        model: Watch only this one.
+        after_each: Called once a batch has been checked, before the model gets it.
+    """
+
+    def __init__(self, model: Any = None, after_each: Callable[[], None] = lambda: None) -> None:
+        # For each batch, its result or why it has none.
+        self.outcomes: list[Result | str] = []
+        self._only, self._after_each = model, after_each
+        self._ledger, self._is_open, self._inside = Ledger(), True, False
+        self._models = weakref.WeakSet(() if model is None else filter(backbones.is_model, model.modules()))
+        for place in _WAYS_IN:
+            self.wrap(*place, self._checking)
+        if model is None:
+            self.wrap("transformers.modeling_utils", "PreTrainedModel", "post_init", self._remembering)
+
+    def wrap(self, module: str, owner: str, name: str, build: Callable[[Function], Function]) -> None:
+        """Wrap a method, or with no owner a function, now or when its module is imported."""
+
+        def install(imported: Any) -> None:
+            if self._is_open:
+                self._ledger.wrap(getattr(imported, owner) if owner else imported, name, build)
+
+        wrapt.register_post_import_hook(install, module)
+
+    def close(self) -> None:
+        self._is_open, self._only = False, None
+        self._ledger.undo()
+
+    def verdict(self, of_all_ranks: bool) -> Result | str:
+        """The result so far, or why there is none."""
+        own = tuple(self.outcomes)
+        # Ranks that share their weights have checked the same batches.
+        outcomes = [each for rank in dict.fromkeys(ranks.from_each(own) if of_all_ranks else [own]) for each in rank]
+        reasons = list(dict.fromkeys(each for each in outcomes if isinstance(each, str)))
+        if not (results := [each for each in outcomes if isinstance(each, Result)]):
+            return " ".join(reasons) or "No model of transformers was given a batch with gradients on."
+        result = combined(results)
+        return replace(
+            result, notes=(*result.notes, *(Finding(f"A batch was not checked. {each}") for each in reasons))
+        )
+
+    def _remembering(self, post_init: Function) -> Function:
+        def remember(model: Any, *args: Any, **kwargs: Any) -> Any:
+            self._models.add(model)
+            return post_init(model, *args, **kwargs)
+
+        return remember
+
+    def _checking(self, original: Function) -> Function:
+        @torch.compiler.disable(recursive=False)
+        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self._inside:
+                return original(module, *args, **kwargs)
+            self._inside = True
+            try:
+                if torch.is_grad_enabled():
+                    look_at(module, args, kwargs)
+                return original(module, *args, **kwargs)
+            finally:
+                self._inside = False
+
+        look_at = torch.compiler.disable(self._look_at)
+        return call
+
+    def _look_at(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        model: Any = next(filter(backbones.is_model, module.modules()), None)
+        if model is None or (self._only is not None and model not in self._models):
+            return
+        names = list(inspect.signature(type(model).forward).parameters)[1:]
+        arguments = dict(zip(names, args, strict=False), **kwargs)
+        if tokens_of(arguments) is None:
+            return
+        if not scoring.has_head(model):
+            # A fused loss calls the layers, and applies the head by itself.
+            owners = (each for each in self._models if scoring.has_head(each) and model in each.modules())
+            module = next(owners, module)
+        if len(self.outcomes) < BATCHES:
+            try:
+                self.outcomes.append(check(module, arguments))
+            except Unchecked as reason:
+                self.outcomes.append(str(reason))
+        self._after_each()

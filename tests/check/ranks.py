@@ -1,0 +1,50 @@
+"""Run by torchrun: the ranks have unequal batches, and must neither hang nor disagree."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+import rope_patch
+from rope_patch._cli import main
+from rope_patch.testing import tiny_model
+from tests.check.batches import in_rows, packed
+
+SCRIPT = """
+import torch
+from rope_patch.testing import tiny_model
+from tests.check.batches import in_rows, packed
+
+model = torch.nn.parallel.DistributedDataParallel(tiny_model("llama"))
+optimizer = torch.optim.SGD(model.parameters())
+while True:
+    model(**(packed(6, 5) if torch.distributed.get_rank() else in_rows(3, 4, 5))).logits.sum().backward()
+    optimizer.step()
+"""
+
+
+def sharded_gradients(check):
+    model, mesh = tiny_model("llama").train(), dist.device_mesh.init_device_mesh("cpu", (2,))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    batch = in_rows(3, 4, 5) if dist.get_rank() else packed(6, 5)
+    if check:
+        with rope_patch.each_token_once():
+            result = rope_patch.check(model, {**batch, "labels": batch["input_ids"]})
+        assert result.ok and not result.stock_ok and result.samples == 2
+    model(**batch).logits.sum().backward()
+    return torch.cat([weight.grad.full_tensor().flatten() for weight in model.parameters()])
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    script = Path(sys.argv[1], f"train_{dist.get_rank()}.py")
+    script.write_text(SCRIPT)
+    # Only rank 1's batch is wrong.
+    assert main(["check", "--skip", "packing", str(script)]) == 1
+    assert main(["check", str(script)]) == 0
+    assert torch.equal(sharded_gradients(check=True), sharded_gradients(check=False))
+    print("passed", flush=True)
+    dist.destroy_process_group()

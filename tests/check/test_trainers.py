@@ -1,0 +1,63 @@
+"""`RopePatchCallback(check=True)` in the real trainers."""
+
+import pytest
+import torch
+import transformers
+
+import rope_patch
+from tests.check.batches import packed, words
+from tests.multimodal.reference import model_of
+from tests.multimodal.training import QUIET
+from tests.once import test_trainers as runs
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "lora"),
+    [
+        ("grpo", "qwen3_vl", True),
+        ("dpo", "qwen3", False),
+        ("sft", "qwen3_vl", False),
+        ("plain", "llama", False),
+    ],
+)
+def test_a_run_is_checked_as_it_is_and_equals_one_without_the_check(kind, family, lora, tmp_path, monkeypatch, capsys):
+    build = runs.TRAINERS[kind]
+
+    def train(check):
+        def with_callback(*arguments):
+            trainer = build(*arguments)
+            trainer.add_callback(rope_patch.RopePatchCallback(check=check))
+            return trainer
+
+        monkeypatch.setitem(runs.TRAINERS, kind, with_callback)
+        return runs.train(tmp_path, kind, family, [], lora=lora)
+
+    (moved, logs, saved), checked = train(False), train(True)
+    assert torch.equal(checked[0], moved) and checked[1:] == (logs, saved)
+    printed = words(capsys.readouterr().out)
+    assert printed.count("rope_patch.check: this run is right") == 1
+    assert "each token computed once" in printed
+
+
+def packing_trainer(folder, model):
+    def collate(_):
+        return {**packed(6, 5), "labels": packed(6, 5)["input_ids"]}
+
+    arguments = transformers.TrainingArguments(folder, **{**QUIET, "max_steps": 1, "dataloader_num_workers": 0})
+    callbacks = [rope_patch.RopePatchCallback(check=True)]
+    return transformers.Trainer(model, arguments, collate, [{"input_ids": [0]}], callbacks=callbacks)
+
+
+@pytest.mark.stacks
+def test_a_wrong_run_is_stopped_before_its_first_update(tmp_path):
+    rope_patch.apply(skip=["packing"])
+    model, call = model_of("llama"), transformers.PreTrainedModel.__call__
+    with pytest.raises(rope_patch.RopePatchError, match=r"(?s)this run is WRONG.*1 of 2 samples are off.*packing"):
+        packing_trainer(tmp_path, model).train()
+    assert all(map(torch.equal, model.parameters(), model_of("llama").parameters()))
+    assert transformers.PreTrainedModel.__call__ is call
+
+
+def test_a_run_of_one_batch_gets_its_verdict(tmp_path, capsys):
+    packing_trainer(tmp_path, model_of("llama")).train()
+    assert "this run is right. Without the plugin it would be WRONG" in capsys.readouterr().out
