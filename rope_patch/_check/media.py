@@ -17,8 +17,8 @@ from rope_patch._batch.split import split_batch
 from rope_patch._check.result import Finding, Unchecked
 from rope_patch._check.samples import Sample
 from rope_patch._errors import RopePatchError
-from rope_patch._integrations.transformers.releases import RopeIndexRules
 from rope_patch._integrations.transformers.vision import numbering
+from rope_patch._integrations.transformers.vision.rules import RopeIndexRules
 from rope_patch._registry import all_families
 
 # For each kind of placeholder, the words by which its arguments are known. The first kind that fits is meant.
@@ -110,7 +110,8 @@ def _deal_by_registry(model: Any, rules: RopeIndexRules, arguments: Arguments, s
             continue
         given = own.pop("position_ids", None)
         alone = record.read({**own, "input_ids": ids}, 0, scheme)
-        usual = media_positions(alone, None, 0, given if given is not None and given.ndim == 2 else None)[0][1:]
+        flat = given if given is not None and given.ndim == 2 else None
+        usual = media_positions(alone, scheme, None, 0, flat)[0][1:]
         own["position_ids"] = usual if given is None or given.ndim == 2 else given
         if not torch.equal(own["position_ids"] - own["position_ids"].min(), usual - usual.min()):
             notes = [

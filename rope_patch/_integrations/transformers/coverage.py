@@ -12,7 +12,7 @@ from rope_patch._integrations.transformers.text import fallback
 from rope_patch._patching import origin
 from rope_patch._patching.engine import engine
 from rope_patch._patching.report import Coverage
-from rope_patch._registry import PROVED, Family, all_families, modeling
+from rope_patch._registry import Family, all_families
 
 _LEFT = "left to the model"
 # The model that the report is about, and what it last got: a script's model may be gone when its report is printed.
