@@ -41,7 +41,8 @@ def wall_times(contenders: Mapping[str, Contender], rounds: int = 5, calls: int 
     for round_number in range(rounds):
         for name, contender in contenders.items():
             with contender.setting():
-                for _ in range(2 if round_number == 0 else 0):
+                # The first call under a setting pays for things that a run pays for once.
+                for _ in range(2 if round_number == 0 else 1):
                     contender.run()
                 torch.cuda.synchronize()
                 torch.cuda.reset_peak_memory_stats()

@@ -1,5 +1,6 @@
 """Rewrites the tables of docs/benchmarks.md, and the charts, from the files in results/. Needs no GPU."""
 
+import itertools
 import json
 import re
 import statistics
@@ -26,7 +27,7 @@ HEADLINE = {
     "Qwen3-0.6B generate": ("steps", "Qwen3-0.6B, generate 16 tokens"),
 }
 # The tables that begin with a column of gains, and whom these are over.
-BASELINES = {"trainers": "stock", "unsloth_grpo": "unsloth"}
+BASELINES = {"trainers": "stock", "unsloth_grpo": "unsloth", "image_packing": "stock"}
 
 
 def load(name: str, part: str = "rows") -> dict[str, Any]:
@@ -38,7 +39,9 @@ def convergence() -> dict[str, Any]:
 
 
 def gaps(runs: dict[str, Any], name: str) -> list[float]:
-    return [abs(a - b) for a, b in zip(runs[name]["loss"], runs["stock, sdpa"]["loss"], strict=True)]
+    """For as long as the run under sdpa has a loss: Trainer logs one that is not finite as 0."""
+    pairs = zip(runs[name]["loss"], runs["stock, sdpa"]["loss"], strict=True)
+    return [abs(a - b) for a, b in itertools.takewhile(lambda pair: pair[1], pairs)]
 
 
 def convergence_rows() -> dict[str, Any]:
@@ -58,7 +61,7 @@ def cell(value: Any) -> str:
             f" ({value[key]:.1f} {unit})" for key, unit in (("peak_gib", "GiB"), ("peak_mib", "MiB")) if key in value
         ]
         return cell(value["ms"]) + "".join(peaks)
-    return value if isinstance(value, str) else f"{value:,.4g}"
+    return value if isinstance(value, str) else f"{value:,.0f}" if value >= 1e4 else f"{value:,.4g}"
 
 
 def table(name: str) -> str:
@@ -112,7 +115,7 @@ def draw_convergence() -> Any:
         distances.set_xlabel("step")
     axes[0, 0].set_ylabel("loss")
     axes[1, 0].set_ylabel("gap from stock, sdpa")
-    axes[0, 0].legend(frameon=False)
+    axes[0, -1].legend(frameon=False)
     return figure
 
 

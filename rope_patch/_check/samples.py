@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rope_patch._batch import record, regroup
-from rope_patch._batch.arguments import TYPES, Arguments, has_mrope_ids, has_plain_mask
+from rope_patch._batch.arguments import TYPES, Arguments, has_mrope_ids, has_plain_mask, tokens_of
 from rope_patch._batch.record import Batch
 from rope_patch._batch.samples import starts_from_numbers
 from rope_patch._check.result import Unchecked
@@ -120,4 +120,6 @@ def _own_positions(arguments: Arguments, batch: Batch, row: int, columns: Tensor
 def read(arguments: Arguments) -> Batch:
     if not record.shapes_fit(arguments):
         raise Unchecked("attention_mask or position_ids does not have one value for each token.")
+    if tokens_of(arguments).shape[1] < 2:
+        raise Unchecked("No sample of the batch has a token to predict.")
     return record.read(arguments)

@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,15 +15,23 @@ def is_model(module: Any) -> bool:
     return utils is not None and isinstance(module, utils.PreTrainedModel)
 
 
+def around_the_layers(model: torch.nn.Module) -> Iterator[Any]:
+    """Like `modules`, but not into the layers, which hold no model and, with adapters, thousands of modules."""
+    layer = getattr(sys.modules.get("transformers.modeling_layers"), "GradientCheckpointingLayer", ())
+    yield model
+    for child in () if isinstance(model, layer) else model.children():
+        yield from around_the_layers(child)
+
+
 def inside(model: torch.nn.Module) -> list[Any]:
-    return [module for module in model.modules() if is_backbone(module)]
+    return [module for module in around_the_layers(model) if is_backbone(module)]
 
 
 def is_backbone(module: Any) -> bool:
     """Whether it takes tokens, and holds no other model that takes the same ones."""
     if not _takes_tokens(module):
         return False
-    below = (each for each in module.modules() if each is not module and _takes_tokens(each))
+    below = (each for each in around_the_layers(module) if each is not module and _takes_tokens(each))
     return not any(each.config is module.config or each.config is module.config.get_text_config() for each in below)
 
 

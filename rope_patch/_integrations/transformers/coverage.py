@@ -42,11 +42,12 @@ def of(model: torch.nn.Module) -> Coverage:
         return Coverage(name, (), _LEFT, ("it holds no causal text model of transformers, so nothing is patched",))
     if not is_wanted(texts[0]):
         return Coverage(name, (), _LEFT, ("its family is not named in families=",))
-    numbering = [_family_of(each) for each in model.modules() if hasattr(type(each), "get_rope_index")]
+    parts = backbones.around_the_layers(model)
+    numbering = [_family_of(each) for each in parts if hasattr(type(each), "get_rope_index")]
     if numbering and not any(each and _gets_positions(each) for each in numbering):
         gaps.append("the positions of its images and videos are transformers' own, and are not checked")
-    rotates = any("Rotary" in type(each).__name__ for text in texts for each in text.modules())
-    if rotates and not any(family.rotary for family in families):
+    rotaries = ("Rotary" in type(each).__name__ for text in texts for each in text.modules())
+    if not any(family.rotary for family in families) and any(rotaries):
         kernels = "" if families else ", and it gets no kernels"
         gaps.append(f"its rotary frequencies are not kept in fp32 or checked against its config{kernels}")
     return Coverage(name, tuple(family.name for family in families), _packing(texts[0]), tuple(gaps))
