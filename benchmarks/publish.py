@@ -97,7 +97,7 @@ def draw_speed() -> Any:
     kernels.set(title="Kernels, forward and backward", xlabel="times as fast as stock")
     handles, labels = kernels.get_legend_handles_labels()
     legend = dict(zip(labels, handles, strict=True))
-    kernels.legend(legend.values(), legend, loc="lower right", ncols=3, frameon=False, fontsize=8)
+    kernels.legend(legend.values(), legend, loc="lower right", ncols=2, frameon=False, fontsize=8)
     for axis in (steps, kernels):
         axis.invert_yaxis()
     figure.suptitle("{gpu}, bf16, torch {torch}, transformers {transformers}".format(**load("kernels", "setup")))

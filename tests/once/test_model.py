@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import rope_patch
 from rope_patch import _savings
 from tests.boundaries.samples import assert_same, model_for, pack, random_samples, scores, together, without
+from tests.census.models import build
 from tests.multimodal.reference import Sample, collate
 from tests.support.models import entry
 from tests.support.stack import DEVICE, families
@@ -186,6 +187,14 @@ def test_the_ordinary_path_is_kept_and_the_report_says_why(change, batch, reason
     found, run = tokens_run(lambda: model(**batch).logits)
     assert torch.equal(found, model(**batch).logits) and run == batch["input_ids"].numel()
     assert reason in entry("shared_prefixes", "qwen3").detail
+
+
+def test_an_architecture_that_is_unpacked_saves_nothing_and_the_report_says_so():
+    model, batch = build("gpt2").to(DEVICE), group()
+    rope_patch.apply(strict=True)
+    found, run = tokens_run(lambda: model(**batch).logits)
+    assert torch.equal(found, model(**batch).logits) and not run
+    assert "no token is saved in GPT2Model" in entry("other_architectures", "transformers.modeling_utils").detail
 
 
 def test_frequencies_that_follow_the_length_keep_the_padding():

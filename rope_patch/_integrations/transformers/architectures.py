@@ -91,6 +91,9 @@ def _call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         or not coverage.is_wanted(model)
     ):
         return torch.nn.Module.__call__(model, *args, **kwargs)
+    if ((hints := _hints.current()).share or hints.drop) and not fallback.packs_by_masks(model):
+        reason = f"no token is saved in {type(model).__name__}, whose layers are not known to take one flat row"
+        engine.active["other_architectures", "transformers.modeling_utils"].note(reason)
     outer = {} if model is _outermost.model else _outermost.arguments
     return fallback.call(model, partial(torch.nn.Module.__call__, model), args, kwargs, outer)
 
