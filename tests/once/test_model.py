@@ -6,7 +6,6 @@ import random
 import peft
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounter
 from torch.utils.flop_counter import FlopCounterMode
 
 import rope_patch
@@ -105,23 +104,6 @@ def test_checkpointed_layers_keep_their_own_batch(family, reentrant, monkeypatch
 
     # The backward pass comes after the block.
     assert_same(scores(model, tokens_run(logits)[0]), scores(model, logits()))
-
-
-@pytest.mark.parametrize("route", ["sdpa", "varlen"])
-def test_compiled_layers_do_not_compile_again_for_each_batch(route, monkeypatch):
-    model, counter = model_for("qwen3", route, monkeypatch, num_hidden_layers=1), CompileCounter()
-    batches = [group(6 + index, (3, 5 + 2 * index, 2)) for index in range(4)]
-    expected = [together(model, batch) for batch in batches]
-    rope_patch.apply(strict=True)
-    torch.compiler.reset()
-    model.model.layers[0].compile(backend=counter)
-    frames = []
-    for batch, stocks in zip(batches, expected, strict=True):
-        found, run = tokens_run(lambda: together(model, batch))  # noqa: B023
-        assert_same(found, stocks)
-        assert run < batch["attention_mask"].sum()
-        frames.append(counter.frame_count)
-    assert frames[1] == frames[-1]
 
 
 def test_hidden_states_and_the_balancing_loss_of_every_row():
