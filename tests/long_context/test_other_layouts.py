@@ -53,9 +53,10 @@ def test_same_as_stock_in_silence_and_exact_after_a_cast_or_to_empty(family, tmp
     assert transformers.AutoConfig.from_pretrained(tmp_path).to_dict() == config
     for model in (stock, build(family), type(stock).from_pretrained(tmp_path, attn_implementation="eager")):
         torch.testing.assert_close(model(IDS).logits, expected, rtol=0, atol=1e-5)
-    assert "rope_patch:" not in caplog.text
     if not hasattr(stock.model, "rotary_emb"):  # OLMo 3's, on transformers 4, are left to stock
+        assert caplog.text.count("rope_patch:") == 1 and "frequencies are not kept in fp32" in caplog.text
         return
+    assert "rope_patch:" not in caplog.text
     rope_patch.apply(rounded)
     for model in (rounded, build(family).half(), emptied(stock)):
         torch.testing.assert_close(frequencies(model), exact, rtol=0, atol=0)
