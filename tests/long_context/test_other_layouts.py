@@ -54,7 +54,9 @@ def test_same_as_stock_in_silence_and_exact_after_a_cast_or_to_empty(family, tmp
     for model in (stock, build(family), type(stock).from_pretrained(tmp_path, attn_implementation="eager")):
         torch.testing.assert_close(model(IDS).logits, expected, rtol=0, atol=1e-5)
     if not hasattr(stock.model, "rotary_emb"):  # OLMo 3's, on transformers 4, are left to stock
-        assert caplog.text.count("rope_patch:") == 1 and "frequencies are not kept in fp32" in caplog.text
+        assert ["frequencies are not kept in fp32" in each for each in caplog.messages if "rope_patch:" in each] == [
+            True
+        ]
         return
     assert "rope_patch:" not in caplog.text
     rope_patch.apply(rounded)
