@@ -4,7 +4,7 @@ READY := .venv/ready
 # The longest first, since they run two at a time.
 STACKS := unsloth-2026.4 unsloth-2026.10 tf-5.17 tf-5.5 tf-4.57 torch-2.11 unsloth-2025.8 tf-5.3 peers deepspeed
 
-.PHONY: demo test lint census test-videos test-stacks benchmark
+.PHONY: demo test test-slow lint census test-videos test-stacks benchmark
 .PRECIOUS: .stacks/%/ready
 
 demo: $(READY)
@@ -12,11 +12,14 @@ demo: $(READY)
 	$(BIN)/python examples/demo_vision_grpo.py
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not census and not slow'
 
-# Every architecture, of which `make test` tries a sample.
+test-slow: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'slow and not census'
+
+# Every architecture, of which `make test` tries a sample, and a real checkpoint.
 census: $(READY)
-	$(BIN)/pytest -q -n 2 tests/census/test_census.py -m census
+	$(BIN)/pytest -q -n 2 tests/census -m census
 
 # The tests of video files, which `make test` skips where the system has no FFmpeg.
 test-videos: $(READY) .stacks/ffmpeg/lib

@@ -21,6 +21,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# These start processes or compile, which takes most of the time.
+SLOW = (
+    "test_notebooks", "test_packaging", "test_demo", "test_run", "test_doctor", "test_command", "test_engines",
+    "test_ranks", "test_compile", "test_compiled", "test_unknown_models",
+)  # fmt: skip
+
+
+def pytest_itemcollected(item):
+    if item.path.stem in SLOW or "compiled_whole" in item.name:
+        item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
