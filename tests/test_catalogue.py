@@ -29,7 +29,8 @@ def test_script_fails_on_stock_and_passes_with_the_plugin(page, tmp_path, monkey
 
 # These make a run faster, warn, or carry other patches. They mend no fault, and so need no page.
 NO_FAULT = {
-    "rope", "qk_norm_rope", "vision_rope", "varlen_packing", "varlen_padding", "varlen_vision", "unsloth_kernels",
+    "rope", "qk_norm_rope", "vision_rope", "varlen_packing", "varlen_padding", "varlen_vision", "vision_indices",
+    "unsloth_kernels",
     "length_warning", "trainer_logs", "unsloth_loader", "device_map_hooks", "other_architectures", "shared_prefixes",
     "dropped_padding", "trainer_switches", "grouped_completions",
 }  # fmt: skip

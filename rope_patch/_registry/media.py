@@ -54,8 +54,3 @@ class MediaSpec:
             modality.pixels: torch.zeros(merge * merge, width, device=device),
             modality.grids: torch.tensor([[1, merge, merge]], device=device),
         }
-
-    def window_patches(self, tower: Any) -> int | None:
-        """The most patches in a window, for a tower that has windows."""
-        side = getattr(tower, "window_size", None)
-        return None if side is None else (side // tower.patch_size) ** 2

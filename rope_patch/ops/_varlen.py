@@ -18,7 +18,9 @@ _MODULE = "torch.nn.attention.varlen"
 _MOST_SEGMENTS = 65535
 # Its backward pass has a buffer with this many spare rows for each segment, and indexes it in 32 bits.
 _SPARE_ROWS, _MOST_ELEMENTS = 128, 2**31 - 1
-BOTH_WAYS = (-1, -1)
+# Flash attention takes a window wider than the keys for none. Given none, torch 2.14 would leave it for cuDNN on
+# Hopper, which plans anew for each number of tokens.
+BOTH_WAYS = (2**30, 2**30)
 
 # A segment at which a call begins or ends, and its first query and key.
 Cut = tuple[int, int, int]
@@ -106,7 +108,7 @@ def _call(query: Tensor, key: Tensor, value: Tensor, work: Work, **options: Any)
 
 
 def one_call_takes(tokens: int, segments: int, heads: int, head_dim: int) -> bool:
-    rounded_dim = -(-head_dim // 32) * 32
+    rounded_dim = head_dim + -head_dim % (32 if head_dim <= 128 else 64)
     return segments <= _MOST_SEGMENTS and (tokens + _SPARE_ROWS * segments) * heads * rounded_dim <= _MOST_ELEMENTS
 
 

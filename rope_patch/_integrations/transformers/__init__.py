@@ -8,7 +8,7 @@ from rope_patch._integrations.transformers.config import agreement, config_keys,
 from rope_patch._integrations.transformers.rotary import functions, fusion
 from rope_patch._integrations.transformers.text import entry as text_entry
 from rope_patch._integrations.transformers.text import fallback, linear_attention, once, recurrent_cache, routes
-from rope_patch._integrations.transformers.vision import cache, processor, tower
+from rope_patch._integrations.transformers.vision import cache, indices, processor, tower
 from rope_patch._integrations.transformers.vision import entry as vision_entry
 from rope_patch._patching import Patch
 from rope_patch._registry import Family, with_vision
@@ -32,6 +32,7 @@ _FOR_EACH_FAMILY = (
     (once.DROPPING, "rotary", once.install, ("packing",)),
     ("linear_attention_packing", "linear_attention", linear_attention.install, ("packing",)),
     ("linear_attention_padding", "linear_attention", linear_attention.install_padding, ()),
+    ("vision_indices", "vision_attention", indices.install, ()),
     ("varlen_vision", "vision_attention", tower.install, ()),
     ("multimodal_positions", "media", vision_entry.install, ()),
 )

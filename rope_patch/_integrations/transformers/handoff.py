@@ -54,6 +54,8 @@ class Handoff:
         self.most_in_a_row = 1
         # Where linear attention is to pass over the padding: False there.
         self.real: Tensor | None = None
+        # The grids that a tower may be given, each with its copy on the host.
+        self.grids = [(arguments.get(modality.grids), grids) for modality, grids in (batch.grids or {}).items()]
         # For each image or video, the first that equals it; and the flat row, where each token is run once.
         self.same_as: dict[Modality, Array] = {}
         self.flat: Flat | None = None

@@ -11,6 +11,7 @@ from rope_patch._batch.arguments import Arguments
 from rope_patch._batch.host import Array, to_host
 from rope_patch._batch.media import AUDIO, Blocks, Modality
 from rope_patch._batch.record import Batch
+from rope_patch._integrations.transformers.handoff import KEYWORD
 from rope_patch._patching.views import View
 
 
@@ -73,6 +74,8 @@ class TowerForEquals(View):
         patches, tokens = blocks.grids.prod(1), np.bincount(blocks.items, blocks.sizes).astype(np.int64)
         pieces = pixels.split(patches.tolist())
         grids = torch.stack([grid_thw[item] for item in kept])
+        if KEYWORD in options:
+            options[KEYWORD].grids.append((grids, blocks.grids[kept]))
         output = self._target(torch.cat([pieces[item] for item in kept]), grid_thw=grids, **options)
         return _repeated(output, [patches[kept], tokens[kept]], order)
 

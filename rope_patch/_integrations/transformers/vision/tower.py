@@ -1,15 +1,17 @@
-"""One varlen call for all the windows or images of a vision layer, where sdpa loops over them."""
+"""One varlen call for each run of short images or windows in a vision layer, where sdpa loops over them."""
 
+from itertools import pairwise
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from rope_patch._batch.host import Array, to_host
 from rope_patch._batch.segments import Segments
 from rope_patch._integrations.transformers import source
-from rope_patch._integrations.transformers.handoff import KEYWORD, Handoff
 from rope_patch._integrations.transformers.text import attention
 from rope_patch._integrations.transformers.vision import likeness
 from rope_patch._patching import Ledger, NotNeeded, Unsupported, require
@@ -19,14 +21,23 @@ from rope_patch._registry import Family
 from rope_patch._tracing import is_traced
 from rope_patch.ops import _varlen
 
-# Every layer of a pass is handed the same one or two tensors, so each is measured once.
-_max_seqlen: Any = WeakIdKeyDictionary()
+# From this many patches on, sdpa's faster kernel gains more than a call of its own costs. See benchmarks/routes.py.
+LONG = 3072
+
+# Every layer of a pass is handed the same one or two tensors of boundaries, so each is looked at once.
+_on_host: Any = WeakIdKeyDictionary()
+_runs: Any = WeakIdKeyDictionary()
+
+
+def boundaries(lengths: Array, device: torch.device) -> Tensor:
+    """``cu_seqlens`` that the layers will not have to read back."""
+    edges = np.concatenate([[0], lengths.cumsum()])
+    cu_seqlens = torch.from_numpy(edges).int().to(device, non_blocking=True)
+    _on_host[cu_seqlens] = edges
+    return cu_seqlens
 
 
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
-    assert family.media is not None
-    # A look-alike's windows may be of another size, so they are measured.
-    window_patches = family.media.window_patches if family.source != "user" else lambda _: None
     forward = source.Forward(module, family.class_name(family.vision_attention))
     if forward.parameters[:2] != ("hidden_states", "cu_seqlens"):
         raise Unsupported(f"{forward.label} no longer begins with hidden_states and cu_seqlens")
@@ -38,32 +49,33 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
         raise NotNeeded(f"torch {torch.__version__} has no usable varlen attention, so sdpa is kept")
 
     def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
-        return _varlen.attend(query, key, value, options.get("scaling"), layer.work, _varlen.BOTH_WAYS), None
+        if (work := next(layer.works)) is None:
+            return table["sdpa"](layer._target, query, key, value, **options)
+        return _varlen.attend(query, key, value, options.get("scaling"), work, _varlen.BOTH_WAYS), None
 
-    # Upstream's forward runs as it is, told that there is one segment and that this function attends to it.
+    # Upstream's forward runs as it is, told that each run is a segment and that this function attends to it.
     implementation = f"rope_patch_tower_{id(module)}"
     table = require(module, attention.TABLE)
     table[implementation] = attend
     ledger.on_undo(lambda: table.__delitem__(implementation))
 
     def build(original: Function) -> Function:
-        def one_call(layer: Any, hidden_states: Tensor, cu_seqlens: Tensor, *args: Any, **kwargs: Any) -> Any:
-            # A single segment is one call already.
-            if layer.config._attn_implementation == "sdpa" and cu_seqlens.shape[0] > 2:
-                if (obstacle := _obstacle(layer, hidden_states, len(cu_seqlens) - 1, kwargs)) is None:
-                    if cu_seqlens not in _max_seqlen:
-                        bound = _bound(
-                            kwargs.get(KEYWORD), len(hidden_states), cu_seqlens, window_patches(layer.config)
-                        )
-                        _max_seqlen[cu_seqlens] = bound or int(cu_seqlens.diff().max())
-                    work = _varlen.Work(Segments(cu_seqlens.int(), _max_seqlen[cu_seqlens]))
-                    layer = View(layer, config=View(layer.config, _attn_implementation=implementation), work=work)
-                    cu_seqlens = torch.tensor([0, hidden_states.shape[0]], device="cpu")
+        def in_runs(layer: Any, hidden_states: Tensor, cu_seqlens: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if layer.config._attn_implementation == "sdpa":
+                if cu_seqlens.shape[0] == 2 and not is_traced(hidden_states):
+                    # Upstream would read these back, three times in every layer.
+                    cu_seqlens = torch.tensor([0, len(hidden_states)], device="cpu")
+                elif (obstacle := _obstacle(layer, hidden_states, cu_seqlens.shape[0] - 1, kwargs)) is None:
+                    if cu_seqlens not in _runs:
+                        _runs[cu_seqlens] = _cut_into_runs(cu_seqlens)
+                    cu_seqlens, works = _runs[cu_seqlens]
+                    config = View(layer.config, _attn_implementation=implementation)
+                    layer = View(layer, config=config, works=iter(works))
                 elif not torch.compiler.is_compiling():
                     ledger.note(f"sdpa is kept {obstacle}")
             return original(layer, hidden_states, cu_seqlens, *args, **kwargs)
 
-        return one_call
+        return in_runs
 
     ledger.wrap(forward.owner, "forward", build, checkpointed=True)
 
@@ -78,11 +90,15 @@ def _obstacle(layer: Any, hidden_states: Tensor, segments: int, options: dict[st
     return _varlen.hardware_obstacle(hidden_states.device, hidden_states.dtype) or attention.varlen_obstacle(layer)
 
 
-def _bound(handoff: Handoff | None, patches: int, cu_seqlens: Tensor, window: int | None) -> int | None:
-    """The longest segment, from the batch's grids. None for a tower that is run apart from them."""
-    bounds = []
-    for grids in (handoff.batch.grids or {}).values() if handoff else ():
-        if grids.prod(1).sum() == patches:
-            whole_frames = grids[:, 0].sum() == len(cu_seqlens) - 1
-            bounds.append(int((grids[:, 1] * grids[:, 2]).max()) if whole_frames else window)
-    return bounds[0] if len(bounds) == 1 else None
+def _cut_into_runs(cu_seqlens: Tensor) -> tuple[Tensor, list[_varlen.Work | None]]:
+    """Where the runs begin and end, on the host, and the work of each. A long segment is a run, and has no work."""
+    edges = _on_host[cu_seqlens] if cu_seqlens in _on_host else to_host([cu_seqlens])[0]
+    long = np.flatnonzero(np.diff(edges) >= LONG)
+    cuts = np.unique(np.concatenate([[0, len(edges) - 1], long, long + 1]))
+
+    def work(within: Array) -> _varlen.Work:
+        segments = Segments(torch.from_numpy(within - within[0]).int(), int(np.diff(within).max()))
+        return _varlen.Work(segments.to(cu_seqlens.device))
+
+    works = [work(edges[first : last + 1]) if last - first > 1 else None for first, last in pairwise(cuts)]
+    return torch.from_numpy(edges[cuts]), works

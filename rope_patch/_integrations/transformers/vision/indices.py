@@ -1,0 +1,103 @@
+"""A tower's rotary ids, position embeddings, windows and boundaries, from the host's copy of the grids.
+
+transformers' own helpers loop over the images and wait for the device. Each also takes its result ready-made.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rope_patch._batch import patches
+from rope_patch._batch.host import Array, to_host
+from rope_patch._integrations.transformers.handoff import KEYWORD, Handoff
+from rope_patch._integrations.transformers.vision import tower
+from rope_patch._patching import Ledger, NotNeeded, Unsupported
+from rope_patch._patching.ledger import Function
+from rope_patch._registry import Family
+from rope_patch._tracing import is_traced
+
+Ready = dict[str, Tensor]
+
+
+def _boundaries(grids: Array, device: torch.device, config: Any) -> Ready:
+    return {"cu_seqlens": tower.boundaries(np.repeat(grids[:, 1] * grids[:, 2], grids[:, 0]), device)}
+
+
+def _rotary_ids(grids: Array, device: torch.device, spatial_merge_size: int) -> Ready:
+    return {"position_ids": patches.coordinates(grids, spatial_merge_size, device)[0]}
+
+
+def _windows(grids: Array, device: torch.device, spatial_merge_size: int, window_size: int, patch_size: int) -> Ready:
+    order, tokens = patches.windows(grids, spatial_merge_size, window_size // spatial_merge_size // patch_size)
+    # On the host, the order can index a tower that is spread over several devices.
+    return {
+        "window_index": torch.from_numpy(order),
+        "cu_window_seqlens": tower.boundaries(tokens * spatial_merge_size**2, device),
+    }
+
+
+def _embedding_taps(
+    grids: Array, device: torch.device, num_grid_per_side: int, mode: str, align_corners: bool, spatial_merge_size: int
+) -> Ready:
+    places, sides = patches.coordinates(grids, spatial_merge_size, device)
+    along_an_axis = sys.modules["transformers.vision_utils"]._interpolation_axis_taps_weights
+    found = along_an_axis(places.flatten(), sides.flatten(), num_grid_per_side, mode, align_corners)
+    taps, weights = (each.unflatten(0, (-1, 2)) for each in found)
+    return {
+        "interp_indices": (taps[:, 0, :, None] * num_grid_per_side + taps[:, 1, None]).flatten(1),
+        "interp_weights": (weights[:, 0, :, None] * weights[:, 1, None]).flatten(1),
+    }
+
+
+# Each helper, what stands in for its work, and arguments to compare the two on.
+_HELPERS: dict[str, tuple[Callable[..., Ready], tuple[Any, ...]]] = {
+    "get_vision_attention_seqlens": (_boundaries, (SimpleNamespace(_attn_implementation="sdpa"),)),
+    "get_vision_position_ids": (_rotary_ids, (2,)),
+    "get_vision_window_index": (_windows, (2, 12, 2)),
+    "get_vision_interpolation_indices_and_weights": (_embedding_taps, (5, "bilinear", True, 2)),
+}
+_READY_MADE = ("cu_seqlens", "position_ids", "window_index", "cu_window_seqlens", "interp_indices", "interp_weights")
+
+
+def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
+    if not (used := [name for name in _HELPERS if name in vars(module)]):
+        raise NotNeeded("this release's tower takes no indices ready-made, so it works out its own")
+    for name in used:
+        work, examples = _HELPERS[name]
+        _compare(getattr(module, name), work, examples)
+        ledger.wrap(module, name, partial(_with_its_result, work))
+
+
+def _compare(helper: Function, work: Callable[..., Ready], examples: tuple[Any, ...]) -> None:
+    grids = torch.tensor([[2, 8, 6], [1, 2, 14]], device="cpu")
+    ready = work(grids.numpy(), grids.device, *examples)
+    own, given = helper(grids, *examples), helper(grids, *examples, kwargs=ready)
+    pairs = zip(own, given, strict=True) if isinstance(own, tuple) else [(own, given)]
+    if ready or not all(ours is theirs or torch.equal(ours, theirs) for ours, theirs in pairs):
+        raise Unsupported(f"{helper.__name__} now gives other indices, or does not take them ready-made")
+
+
+def _with_its_result(work: Callable[..., Ready], original: Function) -> Function:
+    known = list(inspect.signature(work).parameters)[2:]
+
+    def helper(grid_thw: Tensor, *args: Any, kwargs: Any = None, **options: Any) -> Any:
+        plain = len(args) <= len(known) and options.keys() == set(known[len(args) :]) and kwargs is not None
+        if plain and not is_traced(grid_thw) and len(grid_thw) and not any(name in kwargs for name in _READY_MADE):
+            kwargs.update(work(_on_host(grid_thw, kwargs.get(KEYWORD)), grid_thw.device, *args, **options))
+        return original(grid_thw, *args, kwargs=kwargs, **options)
+
+    return helper
+
+
+def _on_host(grid_thw: Tensor, handoff: Handoff | None) -> Array:
+    for tensor, grids in handoff.grids if handoff else ():
+        if tensor is grid_thw:
+            return grids
+    return to_host([grid_thw])[0]
