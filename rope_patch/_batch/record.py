@@ -86,6 +86,12 @@ class Batch:
     def segments(self) -> Segments | None:
         return Segments.of(self.first_tokens(), self.real) if self.was_read else self.collated
 
+    def stretches(self) -> Segments:
+        """The samples of the flattened batch, each with the padding after it, and a row's first with that before."""
+        restarts = self.first_tokens() & (self.first_tokens().cumsum(1) > 1)
+        restarts[:, 0] = True
+        return Segments.of(restarts, None)
+
     def padding(self) -> tuple[bool, bool, bool]:
         """Whether any row has padding before, between and after its real tokens."""
         if self.real is None:

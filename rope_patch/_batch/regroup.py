@@ -1,6 +1,7 @@
 """Gives a model a batch's tokens in another arrangement, and puts what it returns back in the batch's own."""
 
 import copy
+import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,11 @@ from rope_patch._batch.arguments import IGNORED_LABEL, Arguments
 from rope_patch._batch.media import MODALITIES
 from rope_patch._batch.record import Batch
 from rope_patch._batch.segments import Segments
+
+# Linear attention pads each row to whole chunks of 64 tokens, which would swamp much narrower ones.
+_LEAST_WIDTH = 256
+# Its memory grows with the padding too.
+_MOST_GROWTH = 1.25
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,24 @@ def by_length(segments: Segments) -> list[Rows]:
     """Groups of rows, none of which is more than half padding."""
     sizes = segments.cu_seqlens.diff().double().log2().ceil()
     return [Rows.of(segments, sizes == size) for size in sizes.unique()]
+
+
+def side_by_side(segments: Segments, now: int) -> Rows | None:
+    """Whole segments, in their order, dealt into even rows. None if no more rows than ``now`` can be filled well."""
+    lengths = segments.cu_seqlens.diff().numpy()
+    total = int(lengths.sum())
+    count = -(-total // max(segments.max_seqlen, _LEAST_WIDTH))
+    while count > now:
+        loads, row_of = [(0, row) for row in range(count)], np.empty_like(lengths)
+        for segment in np.argsort(-lengths, kind="stable").tolist():
+            load, row_of[segment] = loads[0]
+            heapq.heapreplace(loads, (load + int(lengths[segment]), loads[0][1]))
+        if count * (width := max(loads)[0]) <= _MOST_GROWTH * total:
+            real = torch.arange(width, device="cpu") < torch.from_numpy(np.bincount(row_of, lengths, count))[:, None]
+            tokens = torch.from_numpy(row_of.repeat(lengths).argsort(kind="stable"))
+            return Rows(tokens[real.flatten().cumsum(0) - 1].view_as(real), real)
+        count = count * 3 // 4
+    return None
 
 
 def places_in(parts: Sequence[Rows], batch: Batch) -> Tensor:

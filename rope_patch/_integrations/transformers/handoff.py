@@ -1,10 +1,12 @@
 """How a `Batch` gets from the model's entry to its layers, and how they show that they used it."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
+from rope_patch._batch import regroup
 from rope_patch._batch.arguments import Arguments, has_plain_mask
-from rope_patch._batch.distinct import Distinct
 from rope_patch._batch.host import Array
 from rope_patch._batch.media import Modality
 from rope_patch._batch.record import Batch
@@ -18,14 +20,15 @@ KEYWORD = "rope_patch_handoff"
 
 
 class Flat:
-    """Moves states between the one row of distinct tokens and the batch's own rows."""
+    """Moves states between one row of tokens, and rows in which a token may stand any number of times."""
 
-    def __init__(self, batch: Batch, distinct: Distinct) -> None:
-        self._shape, self._sources = (batch.rows, batch.length), batch.on_device(distinct.sources)
-        self._repeat = Repeat(distinct.places - 1, len(distinct.sources), batch.device)
+    def __init__(self, places: Tensor, sources: Tensor, device: torch.device) -> None:
+        """From the host: which token each place of the rows holds, or -1; and for each token, a place that holds it."""
+        self._shape, self._sources = places.shape, sources.to(device, non_blocking=True)
+        self._repeat = Repeat(places.flatten(), len(sources), device)
 
     def to_rows(self, states: Tensor) -> Tensor:
-        """``[1, tokens, ...]`` to ``[rows, length, ...]``. Padding that was dropped gets any token's states."""
+        """``[1, tokens, ...]`` to ``[rows, length, ...]``. A place that holds none gets any token's states."""
         return self._repeat(states[0])[0].unflatten(0, self._shape)
 
     def from_rows(self, states: Tensor) -> Tensor:
@@ -69,6 +72,20 @@ class Handoff:
     @property
     def needs_receipts(self) -> bool:
         return self.batch.packed or self.flat is not None
+
+    @cached_property
+    def cu_seqlens(self) -> Tensor:
+        """For linear attention. One tensor serves all layers, since its kernel remembers what it works out from it."""
+        return self.batch.on_device(self.batch.stretches().cu_seqlens)
+
+    @cached_property
+    def lanes(self) -> tuple[Flat, Tensor, int] | None:
+        """The samples in more and shorter rows; True where those hold no token; and the row that ends the batch."""
+        if (rows := regroup.side_by_side(self.batch.stretches(), self.batch.rows)) is None:
+            return None
+        homes = regroup.places_in([rows], self.batch) - 1
+        flat = Flat(rows.sources.masked_fill(~rows.real, -1), homes, self.batch.device)
+        return flat, self.batch.on_device(~rows.real), int(homes[-1]) // rows.real.shape[1]
 
     def for_a_pass(self) -> "Handoff":
         """The same facts, with no route and no receipts."""

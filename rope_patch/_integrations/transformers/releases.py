@@ -1,6 +1,5 @@
 """All that differs between releases of transformers. Each difference is found by looking, never by version number."""
 
-import contextlib
 import functools
 import inspect
 import sys
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rope_patch._batch.arguments import Arguments
-from rope_patch._patching import require
+from rope_patch._patching import origin, require
 from rope_patch._registry import Family
 
 # Linear attention's padding mask comes from a function, or before 5.17 from a method of the text model.
@@ -97,15 +96,36 @@ def keeps_kernels_on_the_layer(names_in_forward: frozenset[str]) -> bool:
     return "chunk_gated_delta_rule" in names_in_forward
 
 
-def kernel_takes(function: Any, parameter: str, device: torch.device) -> bool:
-    """Whether the kernel that a package has bound to one of linear attention's functions has this parameter."""
+def bound_kernel(function: Any, device: torch.device) -> Any:
+    """What one of linear attention's functions will run: a hub kernel, a package's, or None for transformers' own."""
     if isinstance(function, torch.nn.Module):
-        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
-    with contextlib.suppress(TypeError, ValueError):
-        bound = inspect.getclosurevars(function).nonlocals
-        if device.type in (bound.get("supported_devices") or (device.type,)):
-            return parameter in inspect.signature(bound.get("implementation", function)).parameters
-    return False
+        own = type(function).forward
+        # A hub kernel is bound to the running layer's copy of the function, or in older releases to the function.
+        running = own.__globals__.get("_ACTIVE_KERNEL_FUNCS")
+        holder = ((running and running.get()) or {}).get(id(function), [function])[0]
+        if (forward := getattr(holder.forward, "__func__", own)) is not own:
+            return forward
+        function = _closure(own).get("func")
+    if device.type not in (_closure(function).get("supported_devices") or (device.type,)):
+        return None
+    function = _closure(function).get("implementation", function)
+    return None if function is None or origin(function).startswith(("transformers.", "rope_patch.")) else function
+
+
+def _closure(function: Any) -> dict[str, Any]:
+    cells = (
+        zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        if inspect.isfunction(function)
+        else ()
+    )
+    return {name: cell.cell_contents for name, cell in cells}
+
+
+@functools.lru_cache(64)
+def takes(kernel: Any, option: str) -> bool:
+    """Whether a kernel has this parameter, or picks it out of its keywords as the hub's do."""
+    code = getattr(inspect.unwrap(kernel), "__code__", None)
+    return code is not None and (option in code.co_consts or option in inspect.signature(kernel).parameters)
 
 
 @functools.cache

@@ -65,7 +65,8 @@ def choose(
     """Fill the handoff in, and say whether the batch needs anything of ours."""
     batch, implementation = handoff.batch, model.config._attn_implementation
     handoff.routed = True
-    handoff.flat = None if distinct is None else Flat(batch, distinct)
+    if distinct is not None:
+        handoff.flat = Flat(distinct.places.view(batch.rows, batch.length) - 1, distinct.sources, batch.device)
     if batch.numbered:
         handoff.mask = (arguments["attention_mask"] != 0).long()
     if batch.was_read and batch.unclear is not None:
