@@ -9,7 +9,6 @@ STACKS := unsloth-2026.4 unsloth-2026.10 tf-5.17 tf-5.5 tf-4.57 torch-2.11 unslo
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
-	$(BIN)/python examples/demo_vision_grpo.py
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not census and not slow'
@@ -38,7 +37,7 @@ PEERS := PYTHONPATH=$(abspath .stacks/peers):$(abspath .stacks/unsloth-2026.10)
 UNSLOTH_CASES := 2025.8:qwen3 2026.4:qwen3 2026.10:qwen3 2026.4:qwen3_vl 2026.10:qwen3_vl
 
 benchmark: $(foreach stack,peers unsloth-2025.8 unsloth-2026.4 unsloth-2026.10,.stacks/$(stack)/ready)
-	for name in kernels steps packing vision trainers image_packing rope_index compiled startup convergence; do \
+	for name in kernels steps packing vision routes trainers image_packing rope_index compiled startup convergence; do \
 		$(PEERS) $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.unsloth_step $(UNSLOTH_CASES:%=$(abspath .stacks)/unsloth-%)
 	$(BIN)/python -m benchmarks.unsloth_grpo $(abspath .stacks)/unsloth-2026.10

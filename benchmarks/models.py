@@ -30,6 +30,14 @@ def qwen3_large(layers: int) -> Any:
     )
 
 
+def qwen3_5(layers: int) -> Any:
+    """Qwen3.5-0.8B's text model, in which three layers of four have linear attention."""
+    return transformers.Qwen3_5TextConfig(
+        hidden_size=1024, intermediate_size=3584, num_attention_heads=8, num_key_value_heads=2,
+        linear_num_value_heads=16, num_hidden_layers=layers, use_cache=False,
+    )  # fmt: skip
+
+
 def qwen2_5_vl() -> Any:
     """Qwen2.5-VL-3B."""
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}

@@ -18,8 +18,8 @@ def step(model: Any, rows: int, length: int, **inputs: torch.Tensor) -> Callable
     return lambda: model(input_ids=ids, logits_to_keep=1, **inputs).logits.float().mean().backward()
 
 
-def packed(model: Any, samples: int) -> Callable[[], None]:
-    return step(model, 1, samples * 1024, position_ids=torch.arange(1024, device="cuda").repeat(samples)[None])
+def packed(model: Any, samples: int, length: int = 1024) -> Callable[[], None]:
+    return step(model, 1, samples * length, position_ids=torch.arange(length, device="cuda").repeat(samples)[None])
 
 
 def padded(model: Any, rows: int, length: int, most_padding: float) -> Callable[[], None]:

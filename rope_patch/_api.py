@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from rope_patch import _backend, _hints, _notices
+from rope_patch import _backend, _hints, _notices, _tested
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations import all_patches, unsloth
 from rope_patch._integrations.transformers import architectures, config, coverage
@@ -55,6 +55,8 @@ def apply(
         strict=earlier.strict if strict is None else strict,
         max_seq_length=earlier.max_seq_length if max_seq_length is None else int(max_seq_length),
     )
+    if not engine.applied:
+        _tested.say_what_is_too_old()
     try:
         engine.apply(_patches, settings)
     except RopePatchError:

@@ -8,13 +8,13 @@ import platform
 import sys
 import warnings
 from dataclasses import asdict
-from importlib import metadata
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 import rope_patch
-from rope_patch import _backend
+from rope_patch import _backend, _tested
 from rope_patch._cli import faults
 from rope_patch._integrations import all_patches
 from rope_patch._patching.report import Report
@@ -22,7 +22,7 @@ from rope_patch._registry import FAMILIES
 
 _PACKAGES = (
     "torch", "triton", "transformers", "trl", "peft", "accelerate", "unsloth", "liger-kernel", "flash-attn",
-    "xformers", "flash-linear-attention", "causal-conv1d", "megatron-core", "deepspeed",
+    "xformers", "flash-linear-attention", "fla-core", "causal-conv1d", "megatron-core", "deepspeed",
 )  # fmt: skip
 # Unsloth would rewrite the stock that is compared with, and Megatron is slow to import.
 _NOT_IMPORTED = ("unsloth", "megatron")
@@ -31,7 +31,7 @@ _NOT_IMPORTED = ("unsloth", "megatron")
 def main(*, as_json: bool) -> int:
     _backend.requested()
     os.environ["HF_HUB_OFFLINE"] = "1"
-    packages = _installed()
+    packages = _tested.installed(_PACKAGES)
     stack = {"rope_patch": rope_patch.__version__, "python": platform.python_version(), **packages}
     device = "cuda" if torch.cuda.is_available() else "cpu"
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())] if device == "cuda" else []
@@ -49,7 +49,8 @@ def main(*, as_json: bool) -> int:
         "ok": any(check.outcome == "ok" for check in checks) and not any(check.failed for check in checks),
         "stack": stack,
         "gpus": gpus,
-        "untested": faults.newer_than_tested(packages),
+        "untested": _tested.newer_than_tested(packages),
+        "advice": _advice(packages),
         "failed_imports": failed_imports,
         "faults": [_describe(fault, report) for fault in faults.of_stack(packages)],
         "report": report.to_dict(),
@@ -59,12 +60,18 @@ def main(*, as_json: bool) -> int:
     return 0 if findings["ok"] else 1
 
 
-def _installed() -> dict[str, str]:
-    found = {}
-    for package in _PACKAGES:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    return found
+def _advice(packages: dict[str, str]) -> list[str]:
+    if (
+        "flash-linear-attention" in packages
+        or "fla-core" in packages
+        or find_spec("transformers.models.qwen3_5") is None
+    ):
+        return []
+    return [
+        "flash-linear-attention is missing. Unless transformers binds a hub kernel, the linear attention of Qwen3.5 "
+        "and its relatives runs in plain PyTorch: right, but by transformers' own account over ten times as slow on an "
+        "H100. For those models, run `pip install flash-linear-attention`."
+    ]
 
 
 def _import_patch_targets() -> dict[str, str]:
@@ -89,6 +96,7 @@ def _as_text(findings: dict[str, Any], report: Report) -> str:
     lines = ["", "Stack", *(f"  {name} {version}" for name, version in findings["stack"].items())]
     lines += [f"  GPU: {', '.join(findings['gpus']) or 'none'}"]
     lines += [f"  {name} is newer than any tested release, and may lack faults below" for name in findings["untested"]]
+    lines += [f"  {advice}" for advice in findings["advice"]]
     lines += [f"  {module} cannot be imported: {error}" for module, error in findings["failed_imports"].items()]
 
     lines += ["", "Known faults of this stack. Each has a page under patches/ in the repository."]

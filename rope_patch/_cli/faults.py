@@ -6,9 +6,6 @@ from importlib import resources
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
-from packaging.version import Version
-
-NEWEST_TESTED = {"transformers": "5.27.1", "trl": "1.20.0", "unsloth": "2026.10.9", "megatron-core": "0.16.1"}
 
 
 class Fault(NamedTuple):
@@ -25,7 +22,3 @@ def of_stack(installed: Mapping[str, str]) -> list[Fault]:
 
     rows = json.loads(resources.files("rope_patch._cli").joinpath("faults.json").read_bytes())
     return [Fault(**row) for row in rows if all(has(Requirement(release)) for release in row["releases"])]
-
-
-def newer_than_tested(installed: Mapping[str, str]) -> list[str]:
-    return [name for name, newest in NEWEST_TESTED.items() if Version(installed.get(name, newest)) > Version(newest)]

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import rope_patch
-from rope_patch._cli import comparison, main
+from rope_patch import _tested
+from rope_patch._cli import comparison, doctor, main
 from tests.support import process
 from tests.support.stack import has_family
 
@@ -50,6 +51,16 @@ def test_a_skipped_patch_leaves_its_fault_unmended(monkeypatch, capsys):
     monkeypatch.setattr(comparison, "_FAMILIES", ["qwen3"])
     assert main(["doctor"]) == 0
     assert "NOT mended where dynamic_ntk is skipped" in capsys.readouterr().out
+
+
+def test_it_says_when_flash_linear_attention_is_missing(monkeypatch, capsys):
+    monkeypatch.setattr(comparison, "run", lambda device: [])
+    installed = _tested.installed
+    for kernels in ([], ["flash-linear-attention"]):
+        monkeypatch.setattr(doctor, "_PACKAGES", ["torch", *kernels])
+        monkeypatch.setattr(_tested, "installed", lambda names: dict.fromkeys(names, "99") | installed(names))
+        main(["doctor"])
+        assert ("pip install flash-linear-attention" in capsys.readouterr().out) == (not kernels)
 
 
 def test_a_bad_back_end_is_one_line(monkeypatch, capsys):

@@ -1,6 +1,6 @@
 """Turning the plugin on and off."""
 
-import importlib
+import importlib.metadata
 import inspect
 import random
 import sys
@@ -178,3 +178,15 @@ def test_the_report_does_not_call_a_family_absent_because_unsloth_is():
 def test_an_unknown_tiny_model_lists_the_families():
     with pytest.raises(rope_patch.RopePatchError, match=r"Unknown family 'qwen0'\. Known: .*llama, mistral, qwen2"):
         tiny_model("qwen0")
+
+
+@pytest.mark.parametrize(
+    ("package", "version", "said"),
+    [("transformers", "4.51.3", 1), ("trl", "0.19.0", 1), ("torch", "2.9.1+cu128", 1), ("torch", "2.11.0a0+git", 0)],
+)
+def test_a_release_older_than_any_tested_is_named_once(package, version, said, monkeypatch, caplog):
+    real = importlib.metadata.version
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: version if name == package else real(name))
+    rope_patch.apply()
+    rope_patch.apply()
+    assert caplog.text.count(f"{package} {version} is older than any tested release") == said

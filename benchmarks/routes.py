@@ -1,0 +1,91 @@
+"""Whether the plugin takes the better way through attention: beside stock, and beside each way when forced."""
+
+import argparse
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks import models, packing
+from benchmarks.harness import Contender, Results, patched, wall_times
+from rope_patch._integrations.transformers.vision import tower
+from rope_patch.ops import _varlen
+
+LAYERS = 8
+# Frames and pixels a side, for each image or video.
+PICTURES = {
+    **{f"{count} of {side:,} px": [(1, side)] * count
+       for count, side in ((64, 256), (16, 512), (8, 768), (4, 896), (4, 1024), (1, 1024), (2, 2048), (2, 3072))},
+    "1 of 2,048 px among 14 of 256": [(1, 256)] * 7 + [(1, 2048)] + [(1, 256)] * 7,
+    "a video, 32 frames of 448 px": [(32, 448)],
+}  # fmt: skip
+PACKED = ((128, 128), (16, 1024), (4, 4096), (2, 8192))
+# Rows, their length, and the most padding in a row.
+PADDED = ((32, 512, 0.5), (16, 1024, 0.5), (8, 2048, 0.02), (8, 2048, 0.5), (2, 8192, 0.02), (2, 8192, 0.5))
+
+
+@contextlib.contextmanager
+def forced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    with mock.patch.object(owner, name, value), patched():
+        yield
+
+
+def race(run: Callable[[], object], **settings: Any) -> Any:
+    settings = {"stock": contextlib.nullcontext, "rope_patch": patched, **settings}
+    return wall_times({name: Contender(run, setting) for name, setting in settings.items()}, rounds=3)
+
+
+def through(visual: Any, pictures: list[tuple[int, int]]) -> Callable[[], object]:
+    patch = visual.config.patch_size
+    grids = torch.tensor([[frames, *[side // (2 * patch) * 2] * 2] for frames, side in pictures], device="cuda")
+    pixels = torch.randn(int(grids.prod(1).sum()), 6 * patch**2, dtype=torch.bfloat16, device="cuda")
+    return torch.no_grad()(lambda: visual(pixels, grids))
+
+
+def towers() -> None:
+    results, large = Results("tower_routes"), models.qwen3_vl(1, LAYERS)
+    large.vision_config.update({"hidden_size": 1152, "intermediate_size": 4304})
+    for name, config in (("heads of 64", models.qwen3_vl(1, LAYERS)), ("heads of 72", large)):
+        visual = models.build(config).model.visual
+        ways = {"all sdpa": partial(forced, tower, "LONG", 0), "all varlen": partial(forced, tower, "LONG", 2**31)}
+        for work, pictures in PICTURES.items():
+            results.add(f"{name}, {work}", race(through(visual, pictures), **ways))
+
+
+def text() -> None:
+    results, model = Results("text_routes"), models.with_lora(models.build(models.qwen3_small(LAYERS)))
+    ways = {
+        "dense mask": partial(patched, skip=["varlen_packing", "varlen_padding"]),
+        "varlen": partial(forced, _varlen, "pays_for_padding", lambda rows, length: True),
+    }
+    for samples, length in PACKED:
+        results.add(f"packed, {samples} x {length:,}", race(packing.packed(model, samples, length), **ways))
+    for rows, length, most in PADDED:
+        work = f"padded, {rows} x {length:,}, {most / 2:.0%} padding"
+        results.add(work, race(packing.padded(model, rows, length, most), **ways))
+
+
+def hybrids() -> None:
+    """Stock's packed samples see each other. The same tokens in rows show what the plugin could reach."""
+    results, model = Results("hybrids"), models.with_lora(models.build(models.qwen3_5(LAYERS)))
+    uneven = [2048, 1650, 1300, 900, 700, 520, 400, 300, 220, 154]
+    positions = torch.cat([torch.arange(length, device="cuda") for length in uneven])[None]
+    for work, run in {
+        "packed, 16 x 512": packing.packed(model, 16, 512),
+        "packed, 10 samples of 154 to 2,048": packing.step(model, *positions.shape, position_ids=positions),
+        "16 rows of 512": packing.step(model, 16, 512),
+    }.items():
+        results.add(work, race(run))
+
+
+if __name__ == "__main__":
+    parts, parser = (
+        {each.__name__: each for each in (towers, text, hybrids)},
+        argparse.ArgumentParser(description=__doc__),
+    )
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    for part in parser.parse_args().only:
+        parts[part]()
