@@ -6,6 +6,9 @@ import torch
 # Triton reads this when a kernel is defined, so it comes before any import that defines one.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+else:
+    # Or from_pretrained would download kernels, and stock's numbers would depend on the network.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 torch.set_num_threads(1)
 # The towers begin with a convolution, which cuDNN would round to TF32.

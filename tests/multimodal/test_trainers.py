@@ -156,7 +156,9 @@ def test_sft(family, shapes, column, form, rows, tmp_path):
 @pytest.mark.parametrize("form", ["messages", "completion"])
 def test_sft_names_the_row_and_the_setting_when_it_cuts_an_image(form, tmp_path):
     rope_patch.apply(strict=True)
-    trainer = sft_trainer(model_of("qwen3_vl"), Data("qwen3_vl", [[(3, 3)]] * 2), form, tmp_path, max_length=8)
+    # On Hopper, TRL would pad to a multiple of 128, and refuse any other limit.
+    options = {"max_length": 8, "pad_to_multiple_of": None}
+    trainer = sft_trainer(model_of("qwen3_vl"), Data("qwen3_vl", [[(3, 3)]] * 2), form, tmp_path, **options)
     with pytest.raises(rope_patch.RopePatchError, match=r"(?i)row 0\D+4 .*9.*max_length"):
         trainer.train()
 
@@ -179,11 +181,11 @@ def test_the_callback_patches_reports_and_logs(tmp_path, capsys, caplog):
             seen.append(logs.get("rope_patch/text_only_rows"))
 
     data, callbacks = Data("qwen3_vl", SINGLE, "image"), [Dashboard(), rope_patch.RopePatchCallback()]
-    options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1, "max_steps": 2, "max_length": 777}
+    options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1, "max_steps": 2, "max_length": 768}
     with caplog.at_level(logging.WARNING, "rope_patch"):
         trainer = sft_trainer(model_of("qwen3_vl"), data, "messages", tmp_path, callbacks=callbacks, **options)
         trainer.train()
-    assert engine.settings.max_seq_length == 777
+    assert engine.settings.max_seq_length == 768
     assert capsys.readouterr().out.count("rope_patch, back end") == 1
     assert seen == [1, 2, None]
     assert trainer.state.log_history[1]["rope_patch/text_only_rows"] == 2

@@ -177,8 +177,16 @@ def test_each_loss_of_grpo(options, regrouped, tmp_path):
 
 
 def test_grouping_saves_more_than_trls_own_micro_batches(tmp_path):
-    scattered, grouped = (train(tmp_path, "grpo", "llama", skip, beta=0.0)[2] for skip in (["grouped_completions"], []))
+    options = {"beta": 0.0, "pad_to_multiple_of": None}
+    scattered, grouped = (
+        train(tmp_path, "grpo", "llama", skip, **options)[2] for skip in (["grouped_completions"], [])
+    )
     assert grouped > scattered + 0.05
+
+
+@pytest.mark.parametrize("kind", ["grpo", "dpo"])
+def test_the_padding_that_trl_adds_on_hopper_is_dropped_too(kind, tmp_path):
+    assert assert_the_same_run(tmp_path, kind, "llama", pad_to_multiple_of=128) > 0.7
 
 
 @pytest.mark.parametrize("kind", ["grpo", "dpo", "sft"])

@@ -182,7 +182,9 @@ def recording(trainer):
         real = kwargs.get("attention_mask")
         if real is None and kind != "generation":
             starts = (kwargs["position_ids"][0] == 0).nonzero()[1:, 0].tolist()
-            samples = zip(ids[0].tensor_split(starts), hidden[0].tensor_split(starts), strict=True)
+            parts = zip(ids[0].tensor_split(starts), hidden[0].tensor_split(starts), strict=True)
+            # On Hopper, TRL pads the row to a multiple of 128, and that padding is numbered like a sample.
+            samples = (part for part in parts if (part[0] != model.generation_config.pad_token_id).any())
         else:
             real = ids != model.generation_config.pad_token_id if kind == "generation" else real.bool()
             samples = ((ids[row, own], hidden[row, own]) for row, own in enumerate(real))

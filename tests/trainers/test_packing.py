@@ -48,7 +48,7 @@ def test_lengths_are_exact_and_no_pixel_is_decoded(family, form, tmp_path, monke
     rows.images = [[Image.new("RGB", size) for size in own[: (row + 1) % 3]] for row, own in enumerate(sizes)]
     rope_patch.apply(strict=True)
     dataset = rows.dataset(form)
-    collator = runs.vision_trainer("SFT", rows, tmp_path, dataset).data_collator
+    collator = runs.vision_trainer("SFT", rows, tmp_path, dataset, pad_to_multiple_of=None).data_collator
     expected = [collator([row])["input_ids"].shape[1] for row in dataset]
     monkeypatch.setattr(ImageFile.ImageFile, "load", None)
     assert lengths.measure(dataset, collator, "train", None) == expected
