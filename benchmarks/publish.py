@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/benchmarks.md, and the charts, from the files in results/. Needs no GPU."""
+"""Rewrites the published tables and charts from the files in results/. Needs no GPU."""
 
 import itertools
 import json
@@ -11,6 +11,7 @@ import matplotlib.pyplot as plt
 
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parents[1] / "docs"
+PAGES = (DOCS.parent / "README.md", DOCS / "benchmarks.md")
 COLOURS = {
     "rope_patch": "#d1495b", "stock": "#8d99ae", "torch.compile": "#30638e", "liger": "#00798c", "unsloth": "#66a182",
     "megatron": "#edae49", "stock, eager": "#30638e", "stock, sdpa": "#8d99ae",
@@ -26,8 +27,22 @@ HEADLINE = {
     "Qwen3-8B LoRA, 12 layers": ("steps", "Qwen3-8B, 12 layers, LoRA step, 4 x 2,048"),
     "Qwen3-0.6B generate": ("steps", "Qwen3-0.6B, generate 16 tokens"),
 }
+# The same for the README's table.
+SUMMARY = {
+    "GRPO update, Qwen3-VL-8B, 1,024 px images": ("trainers", "GRPO, 1,024 px, one micro-batch"),
+    "The same with 512 px, in two micro-batches": ("trainers", "GRPO, 512 px, two micro-batches"),
+    "A whole GRPO step, with `generate`": ("trainers", "GRPO, 1,024 px, two micro-batches, with generation"),
+    "DPO, Qwen3-VL-8B, 1,024 px images": ("trainers", "DPO, 1,024 px, 8 pairs"),
+    "SFT, Qwen3-VL-2B, images packed and not padded": ("image_packing", "Qwen3-VL-2B, 96 samples"),
+    "SFT, 12 layers of Llama-3.1-8B, 64% padding": ("trainers", "SFT, 64% padding"),
+    "SFT, the same model, no padding": ("trainers", "SFT, nothing to save"),
+}
+SUMMARY_BASELINE = (
+    "Times are in ms, with peak memory. Stock is transformers {transformers} with TRL {trl} and torch {torch},\n"
+    "under sdpa on one {gpu}. The models have LoRA, and random weights in bf16."
+)
 # The tables that begin with a column of gains, and whom these are over.
-BASELINES = {"trainers": "stock", "unsloth_grpo": "unsloth", "image_packing": "stock"}
+BASELINES = {"summary": "stock", "trainers": "stock", "unsloth_grpo": "unsloth", "image_packing": "stock"}
 
 
 def load(name: str, part: str = "rows") -> dict[str, Any]:
@@ -64,8 +79,13 @@ def cell(value: Any) -> str:
     return value if isinstance(value, str) else f"{value:,.0f}" if value >= 1e4 else f"{value:,.4g}"
 
 
+def summary_rows() -> dict[str, Any]:
+    rows = {title: load(name)[work] for title, (name, work) in SUMMARY.items()}
+    return {title: {name: row[name] for name in ("stock", "rope_patch")} for title, row in rows.items()}
+
+
 def table(name: str) -> str:
-    rows = convergence_rows() if name == "convergence" else load(name)
+    rows = convergence_rows() if name == "convergence" else summary_rows() if name == "summary" else load(name)
     if baseline := BASELINES.get(name):
         rows = {
             work: {f"over {baseline}": f"{row[baseline]['ms'] / row['rope_patch']['ms']:.2f}×", **row}
@@ -74,7 +94,8 @@ def table(name: str) -> str:
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
     lines = [["Work", *columns], ["---", *["--:"] * len(columns)]]
     lines += [[work, *(cell(row.get(column, "")) for column in columns)] for work, row in rows.items()]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    text = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return f"{text}\n{SUMMARY_BASELINE.format(**load('trainers', 'setup'))}\n" if name == "summary" else text
 
 
 def with_current_tables(page: str) -> str:
@@ -120,8 +141,8 @@ def draw_convergence() -> Any:
 
 
 def main() -> None:
-    page = DOCS / "benchmarks.md"
-    page.write_text(with_current_tables(page.read_text()))
+    for page in PAGES:
+        page.write_text(with_current_tables(page.read_text()))
     plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
     for name, draw in (("speed", draw_speed), ("convergence", draw_convergence)):
         draw().savefig(DOCS / "images" / f"{name}.png", dpi=110)

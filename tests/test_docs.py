@@ -44,6 +44,7 @@ def test_every_public_name_patch_and_family_is_documented():
     assert [name for name in FAMILIES if f"`{name}`" not in families] == []
 
 
-def test_the_published_tables_are_those_of_the_results():
-    page = (ROOT / "docs/benchmarks.md").read_text()
-    assert "| RoPE |" in page and publish.with_current_tables(page) == page
+@pytest.mark.parametrize(("name", "row"), [("docs/benchmarks.md", "| RoPE |"), ("README.md", "| GRPO update")])
+def test_the_published_tables_are_those_of_the_results(name, row):
+    page = (ROOT / name).read_text()
+    assert row in page and publish.with_current_tables(page) == page
