@@ -60,7 +60,8 @@ $(READY): pyproject.toml tests/requirements.txt tests/stacks/newest.txt
 	$(BIN)/pip install --quiet --editable '.[train]' -r tests/requirements.txt
 	touch $@
 
+# Most of a stack is never imported, so it is compiled on first use.
 .stacks/%/ready: tests/stacks/%.txt $(wildcard tests/stacks/parts/*.txt) | $(READY)
 	rm -rf .stacks/$*
-	$(BIN)/pip install --quiet --no-deps --target .stacks/$* -r $<
+	$(BIN)/pip install --quiet --no-compile --no-deps --target .stacks/$* -r $<
 	touch $@

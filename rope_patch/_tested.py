@@ -9,12 +9,7 @@ from packaging.version import Version
 from rope_patch import _notices
 
 _NEWEST = {"transformers": "5.27.1", "trl": "1.20.0", "unsloth": "2026.10.9", "megatron-core": "0.16.1"}
-# The oldest, and what an older one goes without.
-_OLDEST = {
-    "torch": ("2.11", "Packed rows and vision towers get no varlen attention"),
-    "transformers": ("4.55", "It gets few of the repairs"),
-    "trl": ("0.21", "Its trainers get few of the repairs"),
-}
+OLDEST = {"torch": "2.11", "transformers": "4.57", "trl": "0.24"}
 
 
 def installed(packages: Iterable[str]) -> dict[str, str]:
@@ -30,11 +25,11 @@ def newer_than_tested(versions: Mapping[str, str]) -> list[str]:
 
 
 def say_what_is_too_old() -> None:
-    for name, version in installed(_OLDEST).items():
-        oldest, loss = _OLDEST[name]
-        if Version(version).release < Version(oldest).release:
+    for name, version in installed(OLDEST).items():
+        if Version(version).release < Version(OLDEST[name]).release:
+            loss = "no varlen attention" if name == "torch" else "fewer repairs"
             _notices.say_once(
                 f"old {name}",
-                f"{name} {version} is older than any tested release. {loss}. Upgrade to {oldest} or later, or "
-                "test your run with `rope-patch check`.",
+                f"{name} {version} is older than {OLDEST[name]}, from which on the plugin is fully tested, and gets "
+                f"{loss}. Upgrade it, or test your run with `rope-patch check`.",
             )

@@ -11,13 +11,11 @@ import torch
 import wrapt
 from packaging.version import Version
 
-from rope_patch import _notices
+from rope_patch import _notices, _tested
 from rope_patch._errors import RopePatchError
 from rope_patch._patching.ledger import Ledger
 from rope_patch._patching.patch import NotNeeded, Patch, Unsupported
 from rope_patch._patching.report import NOT_INSTALLED, Entry, State
-
-_OLDEST_TESTED = {"transformers": "4.57", "trl": "0.24"}
 
 
 @dataclass(frozen=True)
@@ -202,7 +200,7 @@ def _required_first(patches: list[Patch]) -> list[Patch]:
 def _blaming_age(module: str, reason: str) -> str:
     """Installers word a misfit as a change upstream. In a release from before the tested ones, it is the opposite."""
     library = module.partition(".")[0]
-    version, oldest = getattr(sys.modules.get(library), "__version__", None), _OLDEST_TESTED.get(library)
+    version, oldest = getattr(sys.modules.get(library), "__version__", None), _tested.OLDEST.get(library)
     if "no longer" not in reason or not (version and oldest) or Version(version) >= Version(oldest):
         return reason
     return f"{library} {version} is too old for it; upgrade to {oldest} or later"

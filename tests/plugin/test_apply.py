@@ -189,4 +189,4 @@ def test_a_release_older_than_any_tested_is_named_once(package, version, said, m
     monkeypatch.setattr(importlib.metadata, "version", lambda name: version if name == package else real(name))
     rope_patch.apply()
     rope_patch.apply()
-    assert caplog.text.count(f"{package} {version} is older than any tested release") == said
+    assert caplog.text.count(f"{package} {version} is older than") == said

@@ -1,6 +1,7 @@
 """What the installers check about transformers' code before they rely on it."""
 
 import ast
+import functools
 import inspect
 import textwrap
 import weakref
@@ -39,8 +40,7 @@ class Forward:
             raise Unsupported(f"{self.label} was replaced by {source}")
         body = inspect.unwrap(self.owner.forward)
         self.parameters = parameter_names(body, *needed_parameters)
-        self.nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(body)))))
-        self.names = frozenset(map(_name, self.nodes))
+        self.nodes, self.names = _parsed(body)
 
     def uses(self, name: str) -> None:
         if name not in self.names:
@@ -76,6 +76,13 @@ class Forward:
                 looks = isinstance(node, ast.Attribute | ast.Subscript) and is_it(node.value)
             if looks:
                 raise Unsupported(f"{self.label} now reads {name} itself")
+
+
+# Several patches look at the same forward, and parsing it is most of what installing them costs.
+@functools.lru_cache(256)
+def _parsed(function: Callable[..., Any]) -> tuple[tuple[ast.AST, ...], frozenset[str]]:
+    nodes = tuple(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
+    return nodes, frozenset(map(_name, nodes))
 
 
 def _name(node: ast.AST) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 
 from rope_patch._integrations import neighbours
 from rope_patch._integrations.transformers.vision import generation
-from rope_patch._integrations.transformers.vision.rules import RopeIndexRules
+from rope_patch._integrations.transformers.vision.rules import rules_of
 from rope_patch._integrations.unsloth import trainer
 from rope_patch._patching import Ledger, Patch, require
 from rope_patch._patching.engine import engine
@@ -118,5 +118,5 @@ def _patch_the_class_looked_up_earlier(family: Family, modeling: ModuleType, led
     earlier = vars(sys.modules[family.module.rpartition(".")[0]]).get(name)
     if earlier not in (None, getattr(modeling, name)) and family.multimodal_model and family.media:
         generation.install(
-            earlier, RopeIndexRules(getattr(modeling, family.class_name(family.multimodal_model)), family.media), ledger
+            earlier, rules_of(getattr(modeling, family.class_name(family.multimodal_model)), family.media), ledger
         )

@@ -27,7 +27,7 @@ from rope_patch._integrations.transformers.vision import (
 )
 from rope_patch._integrations.transformers.vision.distinct_media import TowerForEquals, find_equals
 from rope_patch._integrations.transformers.vision.numbering import Numbered
-from rope_patch._integrations.transformers.vision.rules import RopeIndexRules
+from rope_patch._integrations.transformers.vision.rules import RopeIndexRules, rules_of
 from rope_patch._patching import Ledger, origin, parameter_names, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
@@ -43,7 +43,7 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     parameter_names(
         require(model_class, "get_placeholder_mask"), "input_ids", "inputs_embeds", "image_features", "video_features"
     )
-    rules = RopeIndexRules(model_class, family.media)
+    rules = rules_of(model_class, family.media)
     if family.source != "built in":
         likeness.check(family, module, model_class, rules)
     for owner in dict.fromkeys((model_class, outer_class)):

@@ -6,7 +6,7 @@ transformers' own helpers loop over the images and wait for the device. Each als
 import inspect
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -70,18 +70,20 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     if not (used := [name for name in _HELPERS if name in vars(module)]):
         raise NotNeeded("this release's tower takes no indices ready-made, so it works out its own")
     for name in used:
-        work, examples = _HELPERS[name]
-        _compare(getattr(module, name), work, examples)
-        ledger.wrap(module, name, partial(_with_its_result, work))
+        _compare(name, getattr(module, name))
+        ledger.wrap(module, name, partial(_with_its_result, _HELPERS[name][0]))
 
 
-def _compare(helper: Function, work: Callable[..., Ready], examples: tuple[Any, ...]) -> None:
+# All families share the helpers.
+@lru_cache(16)
+def _compare(name: str, helper: Function) -> None:
+    work, examples = _HELPERS[name]
     grids = torch.tensor([[2, 8, 6], [1, 2, 14]], device="cpu")
     ready = work(grids.numpy(), grids.device, *examples)
     own, given = helper(grids, *examples), helper(grids, *examples, kwargs=ready)
     pairs = zip(own, given, strict=True) if isinstance(own, tuple) else [(own, given)]
     if ready or not all(ours is theirs or torch.equal(ours, theirs) for ours, theirs in pairs):
-        raise Unsupported(f"{helper.__name__} now gives other indices, or does not take them ready-made")
+        raise Unsupported(f"{name} now gives other indices, or does not take them ready-made")
 
 
 def _with_its_result(work: Callable[..., Ready], original: Function) -> Function:

@@ -22,6 +22,16 @@ NUMBERING_METHODS = ("get_rope_index", COMPUTE_POSITIONS, "get_vision_position_i
 _TEXT = 20
 
 
+def rules_of(model_class: type, spec: MediaSpec) -> "RopeIndexRules":
+    """Found once for as long as the class keeps its methods, since patches are put back again and again."""
+    return _rules(model_class, spec, *(getattr(model_class, name, None) for name in NUMBERING_METHODS))
+
+
+@functools.lru_cache(64)
+def _rules(model_class: type, spec: MediaSpec, *methods: Any) -> "RopeIndexRules":
+    return RopeIndexRules(model_class, spec)
+
+
 class RopeIndexRules:
     def __init__(self, model_class: type, spec: MediaSpec) -> None:
         self._class, self.spec = model_class, spec
