@@ -1,7 +1,11 @@
+import gc
 import os
 
 import pytest
 import torch
+import wrapt
+
+from tests.support import interpreter
 
 # Triton reads this when a kernel is defined, so it comes before any import that defines one.
 if not torch.cuda.is_available():
@@ -11,6 +15,7 @@ else:
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 torch.set_num_threads(1)
+wrapt.register_post_import_hook(interpreter.trim, "triton.runtime.interpreter")
 # The towers begin with a convolution, which cuDNN would round to TF32.
 torch.backends.cudnn.allow_tf32 = False
 
@@ -39,6 +44,9 @@ def pytest_itemcollected(item):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    # What is still alive is mostly the libraries, which each full collection would walk again.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Installs each selected patch once its module is imported, and keeps track of the outcome."""
 
 import contextlib
+import functools
 import importlib.machinery
 import importlib.util
 import sys
@@ -111,7 +112,8 @@ class Engine:
             self._remove(patch)
 
     def entries(self) -> tuple[Entry, ...]:
-        return tuple(Entry(patch.name, patch.target, *self._state(patch), patch.family) for patch in self._patches)
+        exists = functools.cache(_exists)
+        return tuple(Entry(each.name, each.target, *self._state(each, exists), each.family) for each in self._patches)
 
     def _on_import(self, module: str) -> None:
         self._hooked.discard(module)
@@ -165,7 +167,7 @@ class Engine:
     def _lacks(self, patch: Patch) -> str | None:
         return next((name for name in patch.requires if (name, patch.module) not in self.active), None)
 
-    def _state(self, patch: Patch) -> tuple[State, str]:
+    def _state(self, patch: Patch, exists: Callable[[str], bool]) -> tuple[State, str]:
         if reason := self.settings.excludes(patch):
             return "skipped", reason
         if (module := sys.modules.get(patch.module)) is not None and (reason := patch.superseded(module)):
@@ -174,7 +176,7 @@ class Engine:
         if outcome is None:
             if module is not None and (lacking := self._lacks(patch)):
                 return "not needed", f"it builds on the patch {lacking!r}, which is not active"
-            if _exists(patch.module):
+            if exists(patch.module):
                 return "waiting", f"for the import of {patch.module}"
             return "not needed", NOT_INSTALLED
         if displaced := outcome.ledger.displaced():
