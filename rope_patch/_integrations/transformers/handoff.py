@@ -58,7 +58,7 @@ class Handoff:
         # Where linear attention is to pass over the padding: False there.
         self.real: Tensor | None = None
         # The grids that a tower may be given, each with its copy on the host.
-        self.grids = [(arguments.get(modality.grids), grids) for modality, grids in (batch.grids or {}).items()]
+        self.grids: list[tuple[Tensor | None, Array]] = []
         # For each image or video, the first that equals it; and the flat row, where each token is run once.
         self.same_as: dict[Modality, Array] = {}
         self.flat: Flat | None = None

@@ -89,10 +89,13 @@ def _entry(rules: RopeIndexRules, module: str, original: Function) -> Function:
         if not explicit and (given is None or batch.media or numbered.ahead is not None):
             # Only a caller's own ids can say where packed samples start, so only they make a text row.
             arguments["position_ids"] = numbered.positions[1:] if given is None else numbered.positions
+        # Before a blank image may take the place of those that were read.
+        grids = [(arguments.get(modality.grids), on_host) for modality, on_host in (batch.grids or {}).items()]
         if media or ranks.tower_is_shared(model):
             runner = prepare(model, rules, arguments, batch)
         if batch.was_read and not traced and (packer := _packing_module(model, module)):
             arguments[KEYWORD] = handoff = Handoff(batch, arguments)
+            handoff.grids = grids
             if batch.comparable and (SHARING, packer) in engine.active and (same_as := find_equals(arguments, batch)):
                 handoff.same_as = same_as
                 runner = twin(runner, visual=TowerForEquals(model.visual, arguments, batch, same_as))

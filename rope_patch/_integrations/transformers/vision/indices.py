@@ -91,6 +91,8 @@ def _with_its_result(work: Callable[..., Ready], original: Function) -> Function
 
     def helper(grid_thw: Tensor, *args: Any, kwargs: Any = None, **options: Any) -> Any:
         plain = len(args) <= len(known) and options.keys() == set(known[len(args) :]) and kwargs is not None
+        # A look-alike may give each image a merge size of its own.
+        plain = plain and not any(isinstance(each, Tensor) for each in (*args, *options.values()))
         if plain and not is_traced(grid_thw) and len(grid_thw) and not any(name in kwargs for name in _READY_MADE):
             kwargs.update(work(_on_host(grid_thw, kwargs.get(KEYWORD)), grid_thw.device, *args, **options))
         return original(grid_thw, *args, kwargs=kwargs, **options)
