@@ -40,8 +40,8 @@ class Watch:
         self._only, self._after_each = model, after_each
         self._ledger, self._is_open, self._inside = Ledger(), True, False
         self._models = weakref.WeakSet(() if model is None else filter(backbones.is_model, model.modules()))
-        for place in _WAYS_IN:
-            self.wrap(*place, self._checking)
+        self._cover_ways_in()
+        self.wrap("rope_patch._patching.engine", "Engine", "apply", self._staying_on_top)
         if model is None:
             self.wrap("transformers.modeling_utils", "PreTrainedModel", "post_init", self._remembering)
 
@@ -49,8 +49,9 @@ class Watch:
         """Wrap a method, or with no owner a function, now or when its module is imported."""
 
         def install(imported: Any) -> None:
-            if self._is_open:
-                self._ledger.wrap(getattr(imported, owner) if owner else imported, name, build)
+            holder = getattr(imported, owner) if owner else imported
+            if self._is_open and not any(site.ours is vars(holder).get(name) for site in self._ledger.sites):
+                self._ledger.wrap(holder, name, build)
 
         wrapt.register_post_import_hook(install, module)
 
@@ -70,6 +71,19 @@ class Watch:
         return replace(
             result, notes=(*result.notes, *(Finding(f"A batch was not checked. {each}") for each in reasons))
         )
+
+    def _cover_ways_in(self) -> None:
+        for place in _WAYS_IN:
+            self.wrap(*place, self._checking)
+
+    def _staying_on_top(self, apply: Function) -> Function:
+        """A patch that is put in later, as after `revert`, would take the calls before they are checked."""
+
+        def apply_and_cover(*args: Any, **kwargs: Any) -> None:
+            apply(*args, **kwargs)
+            self._cover_ways_in()
+
+        return apply_and_cover
 
     def _remembering(self, post_init: Function) -> Function:
         def remember(model: Any, *args: Any, **kwargs: Any) -> Any:

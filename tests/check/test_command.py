@@ -5,7 +5,9 @@ import multiprocessing
 import sys
 
 import pytest
+import transformers
 
+import rope_patch
 from rope_patch._cli import main
 from tests.check.batches import words
 from tests.support import process
@@ -70,6 +72,12 @@ def test_json_stands_alone_and_a_short_script_does_not_save(check):
 
 def test_a_script_that_calls_apply_itself_is_still_checked(check):
     assert check("import rope_patch; rope_patch.apply(model, skip=['packing'])" + LOOP)[0] == 1
+
+
+def test_a_script_that_reverts_and_applies_again_is_checked(check):
+    assert check("import rope_patch; rope_patch.revert(); rope_patch.apply()" + LOOP)[0] == 0
+    rope_patch.revert()
+    assert "__call__" not in vars(transformers.PreTrainedModel)
 
 
 def test_a_loss_that_calls_the_layers_without_the_head_is_checked(check):
