@@ -11,10 +11,12 @@ _ALLOWANCE = 2.0
 _EXCESS = 4.0
 # In nats. A few tokens may show no noise at all.
 _LEAST_EXCESS = 1e-3
+# How often a MoE's sample is rounded anew, both ways, before it is called wrong.
+FURTHER_DRAWS = 4
 
 
 def least_step(reach: int) -> float:
-    """For fp32. Well above its real rounding, so as to tip every choice of expert that this could tip.
+    """For fp32. Well above its real rounding, so that a draw tips most choices of expert that this could tip.
 
     The angles are rounded too, by more the further a sample is from position 0.
     """

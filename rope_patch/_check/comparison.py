@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -91,6 +92,7 @@ def _what_is_off() -> str | None:
 class _Comparison:
     def __init__(self, called: Any, model: Any, arguments: dict[str, Any]) -> None:
         self.called, self.model, self.arguments = called, model, arguments
+        self.dtypes: set[torch.dtype] = set()
         self.result = Result(type(model).__name__, _name(model.dtype), Errors(), Errors())
 
     def run(self) -> Result:
@@ -126,7 +128,8 @@ class _Comparison:
             mended_earlier=_findings(earlier),
             notes=(*notes, *frequencies.past_the_limit(self.model, own_reach)),
         )
-        return self._compared(patched, stock)
+        with self._plainly():
+            return self._compared(patched, stock)
 
     def _choose_targets(self, found: list[Sample]) -> None:
         """Each token's next one in its sample, but for placeholders, which nothing is trained to predict."""
@@ -165,7 +168,7 @@ class _Comparison:
     def _try(self, arguments: dict[str, Any], targets: Tensor) -> Tensor | str:
         """The scores, or why there are none."""
         try:
-            with frequencies.history_kept(self.model):
+            with frequencies.history_kept(self.model), scoring.deltas_kept(self.model):
                 return scoring.score(self.called, self.model, arguments, targets)
         except torch.cuda.OutOfMemoryError:
             pass
@@ -186,24 +189,52 @@ class _Comparison:
             raise Unchecked(f"The sample in row {sample.row} fails when it is scored alone: {scores}")
         return scores
 
-    def _references(self) -> tuple[Tensor, bound.Bound]:
-        """Each token's score alone, and how far from it rounding may take it."""
-        reach, dtypes = _reach(self.arguments), set[torch.dtype]()
+    @contextlib.contextmanager
+    def _plainly(self) -> Iterator[None]:
         with (
             _as_stock(but=_NEEDED_ALONE),
             scoring.not_training(list(filter(backbones.is_model, self.model.modules()))),
-            frequencies.fixed_at(self.model, reach),
+            frequencies.fixed_at(self.model, _reach(self.arguments)),
+            scoring.deltas_kept(self.model, hidden=True),
         ):
-            alone, moved = list(map(self._alone, self.samples)), []
-            self._look_for_ignored_positions(alone)
-            for sign in (1, -1):
-                with scoring.rounded_otherwise(self.model, sign, bound.least_step(reach), dtypes):
-                    moved.append(torch.cat(list(map(self._alone, self.samples))))
-            limit = bound.Bound.of((torch.stack(moved) - torch.cat(alone)).abs().amax(0))
-            self._look_for_sight_of_later_tokens(alone, limit)
-        if dtypes:  # under autocast, not that of the weights
-            self.result = replace(self.result, dtype=_name(max(dtypes, key=lambda each: torch.finfo(each).eps)))
-        return torch.cat(alone), limit
+            yield
+
+    def _rounded(self, sample: Sample, draw: int, sign: int) -> Tensor:
+        with scoring.rounded_otherwise(self.model, draw, sign, bound.least_step(_reach(self.arguments)), self.dtypes):
+            return self._alone(sample)
+
+    def _references(self) -> tuple[list[Tensor], bound.Bound]:
+        """Each sample's scores alone, and how far from them rounding may take each."""
+        alone = list(map(self._alone, self.samples))
+        self._look_for_ignored_positions(alone)
+        moved = [torch.cat([self._rounded(each, 0, sign) for each in self.samples]) for sign in (1, -1)]
+        limit = bound.Bound.of((torch.stack(moved) - torch.cat(alone)).abs().amax(0))
+        self._look_for_sight_of_later_tokens(alone, limit)
+        if self.dtypes:  # under autocast, not that of the weights
+            self.result = replace(self.result, dtype=_name(max(self.dtypes, key=lambda each: torch.finfo(each).eps)))
+        return alone, limit
+
+    def _distances(self, alone: list[Tensor], limit: bound.Bound, scores: Tensor, counted: Tensor | int = 1) -> Tensor:
+        """Each token's from its score alone.
+
+        Rounding may have tipped a choice of expert that the noise left as it was. So a sample that is off is taken
+        against another rounding of itself, if it is within the same bound of that one.
+        """
+        errors = (scores - torch.cat(alone)).abs() * counted
+        draws = range(1, bound.FURTHER_DRAWS + 1) if scoring.chooses_experts(self.model) else ()
+        for draw, sign in product(draws, (1, -1)):
+            off = limit.used(errors, self.lengths) > 1
+            # Ranks that share their weights may round differently, and must still make the same calls.
+            again = torch.stack(ranks.from_each(off)).any(0) if ranks.is_sharded(self.model) else off
+            if not again.any():
+                break
+            redrawn = [
+                self._rounded(self.samples[at], draw, sign) if again[at] else own for at, own in enumerate(alone)
+            ]
+            others = (scores - torch.cat(redrawn)).abs() * counted
+            explained = off & (limit.used(others, self.lengths) <= 1)
+            errors = others.where(explained.repeat_interleave(torch.tensor(self.lengths, device="cpu")), errors)
+        return errors
 
     def _look_for_sight_of_later_tokens(self, alone: list[Tensor], limit: bound.Bound) -> None:
         """Which a sample would have alone as well."""
@@ -211,11 +242,12 @@ class _Comparison:
             if (changed := samples.with_another_ending(sample)) is None:
                 continue
             other, start = changed
-            errors = [torch.zeros_like(each) for each in alone]
+            scores = list(alone)
             with contextlib.suppress(Unchecked):
-                errors[index] = (self._alone(other) - alone[index]).abs() * (self.places[index] < start)
-            if limit.used(torch.cat(errors), self.lengths).max() > 1:
-                text = f"Tokens see later ones: another ending moves earlier scores by {errors[index].max():.2g} nats."
+                scores[index] = self._alone(other)
+            errors = self._distances(alone, limit, torch.cat(scores), torch.cat(self.places) < start)
+            if limit.used(errors, self.lengths).max() > 1:
+                text = f"Tokens see later ones: another ending moves earlier scores by {errors.max():.2g} nats."
                 self._add_fault(Finding(text, "unsloth-non-causal-attention" * bool(fast_models.decoders(self.model))))
             return
 
@@ -250,10 +282,10 @@ class _Comparison:
             mean_bound=mean_bound + limit.excess * len(self.lengths) / sum(self.lengths),
         )
 
-    def _errors(self, alone: Tensor, limit: bound.Bound, scores: Tensor | str) -> Errors:
+    def _errors(self, alone: list[Tensor], limit: bound.Bound, scores: Tensor | str) -> Errors:
         if isinstance(scores, str):
             return Errors(failure=scores)
-        errors = (scores - alone).abs()
+        errors = self._distances(alone, limit, scores)
         used, parts = limit.used(errors, self.lengths), errors.split(self.lengths)
         index = max(range(len(parts)), key=lambda each: (bool(used[each] > 1), float(parts[each].max())))
         sample, at = self.samples[index], self.places[index][parts[index].argmax()]

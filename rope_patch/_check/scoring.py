@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -27,6 +28,13 @@ def reward_head(model: Any) -> Any:
 
 def has_head(model: Any) -> bool:
     return model.get_output_embeddings() is not None or reward_head(model) is not None or model.can_generate()
+
+
+def chooses_experts(model: Any) -> bool:
+    return any(
+        re.search("expert|moe", type(each).__name__ + path.rpartition(".")[2], re.I)
+        for path, each in model.named_modules()
+    )
 
 
 def score(called: Any, model: Any, arguments: Arguments, targets: Tensor) -> Tensor:
@@ -101,10 +109,19 @@ def leaving_no_trace(model: Any) -> Iterator[None]:
             )
         )
         for module in model.modules():
-            if "rope_deltas" in vars(module):
-                stack.callback(setattr, module, "rope_deltas", module.rope_deltas)
             if hasattr(module, "reshard"):
                 stack.callback(_reshard, module, list(map(id, module.parameters())))
+        yield
+
+
+@contextlib.contextmanager
+def deltas_kept(model: Any, hidden: bool = False) -> Iterator[None]:
+    """Stock keeps the `rope_deltas` of its latest call with an image, and may number the next call by them."""
+    with contextlib.ExitStack() as stack:
+        for module in (each for each in model.modules() if "rope_deltas" in vars(each)):
+            stack.callback(setattr, module, "rope_deltas", module.rope_deltas)
+            if hidden:
+                module.rope_deltas = None
         yield
 
 
@@ -128,10 +145,11 @@ def not_training(modules: list[Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def rounded_otherwise(model: Any, sign: int, least_step: float, steps: set[torch.dtype]) -> Iterator[None]:
+def rounded_otherwise(model: Any, draw: int, sign: int, least_step: float, steps: set[torch.dtype]) -> Iterator[None]:
     """Move the output of each product by up to half a step of its dtype, at random; with `sign` -1, the other way.
 
     Args:
+        draw: Each number has its own moves.
         steps: Gains the dtypes that were met.
     """
 
@@ -148,7 +166,8 @@ def rounded_otherwise(model: Any, sign: int, least_step: float, steps: set[torch
         return factors.add_(1).mul_(output).to(output.dtype)
 
     with contextlib.ExitStack() as hooks:
-        for seed, module in enumerate(model.modules()):
+        modules = list(model.modules())
+        for seed, module in enumerate(modules, draw * len(modules)):
             if isinstance(module, _PRODUCTS):
                 hooks.enter_context(module.register_forward_hook(partial(move, seed)))
         yield

@@ -26,7 +26,7 @@ while True:
 
 
 def sharded_gradients(check):
-    model, mesh = tiny_model("llama").train(), dist.device_mesh.init_device_mesh("cpu", (2,))
+    model, mesh = tiny_model("qwen3_moe").train(), dist.device_mesh.init_device_mesh("cpu", (2,))
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
     batch = in_rows(3, 4, 5) if dist.get_rank() else packed(6, 5)

@@ -91,6 +91,43 @@ def test_attention_that_sees_later_tokens_is_a_fault_though_a_sample_has_it_alon
     assert not result.ok and result.patched.ok and "Tokens see later ones" in words(result)
 
 
+def moe_with_a_near_tie(batch, tips):
+    """A token's choice of expert is so close that rounding tips it, but not along the moves that measure the noise.
+
+    Args:
+        tips: Tells from the input ids whether a call rounds that way, as another kernel may.
+    """
+    model, seen, calls = model_of("qwen3_moe", num_experts_per_tok=1), [], []
+    block = model.model.layers[-1].mlp
+    model.register_forward_pre_hook(lambda _, args, kwargs: calls.append(kwargs["input_ids"]), with_kwargs=True)
+    with block.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0, 1].double())):
+        assert rope_patch.check(model, {"input_ids": batch["input_ids"][:1]}).ok
+    # It was scored as a batch, alone, and rounded both ways.
+    alone, *moved = seen[1:4]
+    basis = torch.linalg.qr(torch.stack([alone, *(each - alone for each in moved), torch.ones_like(alone)], 1))[0]
+    across, gap = basis[:, -1], 3e-6
+    row = across + gap * alone / alone.dot(alone)
+    block.gate.weight.data = torch.stack([row, -row]).float()
+    block.register_forward_pre_hook(lambda _, inputs: inputs[0] - 2 * gap * across.float() * tips(calls[-1]))
+    return model
+
+
+@pytest.mark.parametrize("tips", [lambda ids: len(ids) > 1, lambda ids: ids[0, -1] == ids[0, -2]], ids=["batch", "end"])
+def test_a_choice_of_expert_that_rounding_tips_is_no_fault(tips, monkeypatch):
+    batch = in_rows(8, 8)
+    model = moe_with_a_near_tie(batch, tips)
+    result = rope_patch.check(model, batch)
+    assert result.ok and result.token_bound < 0.002, result
+
+    def slightly_off(_, inputs, states):
+        return states * 1.01 if len(states) > 1 else states
+
+    with model.model.norm.register_forward_hook(slightly_off):
+        assert rope_patch.check(model, batch).patched.samples_off == 2
+    monkeypatch.setattr("rope_patch._check.bound.FURTHER_DRAWS", 0)
+    assert not rope_patch.check(model, batch).ok
+
+
 def test_a_reward_model_is_judged_by_its_scores():
     model = transformers.AutoModelForSequenceClassification.from_config(model_of("llama", pad_token_id=256).config)
     assert rope_patch.check(model.to(DEVICE), in_rows(5, 3)).ok
