@@ -101,6 +101,7 @@ class _Comparison:
                 batch = samples.read(self.arguments)
                 found = samples.take_apart(self.arguments, batch)
                 notes = media.deal(self.model, self.arguments, samples.left_over(self.arguments, batch), found)
+                lost = list(frequencies.lost_settings(self.model))
         except Unchecked:
             raise
         except RopePatchError as error:
@@ -123,6 +124,7 @@ class _Comparison:
             faults=(
                 *media.without_features(self.model, self.arguments),
                 *frequencies.unlike_the_configs(self.model, _reach(self.arguments)),
+                *lost,
             ),
             causes=_findings({kind: text for kind, text in repairs.items() if kind not in earlier}),
             mended_earlier=_findings(earlier),

@@ -1,13 +1,16 @@
 """A model's rotary frequencies and length limit, against what its config defines."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from rope_patch._check.result import Finding
-from rope_patch._integrations.transformers.config.settings import frequencies, read_scaling
+from rope_patch._integrations.transformers.config import config_keys, merging
+from rope_patch._integrations.transformers.config.settings import frequencies, read_scaling, text_config
+from rope_patch._integrations.transformers.releases import has_rope_parameters
 from rope_patch._integrations.unsloth import fast_models, loading
 
 
@@ -29,14 +32,49 @@ def unlike_the_configs(model: Any, reach: int) -> Iterator[Finding]:
             held = getattr(rotary, f"original_{name}" if _follows_length(rotary) else name, None)
             if not name.endswith("inv_freq") or "original" in name or held is None:
                 continue
+            if held.is_meta or not held.isfinite().all():
+                yield Finding(f"The frequencies of {type(rotary).__name__} were never set.", "unset-inv-freq")
+                continue
             held, right = held.float().cpu(), right.float()
             if held.shape != right.shape or not torch.allclose(held, right, rtol=1e-5, atol=0):
                 rounded = held.shape == right.shape and torch.allclose(held, right, rtol=0.01, atol=1e-7)
-                cause = "They were rounded to 16 bits" if rounded else "One was changed after the model was built"
+                cause = "They were rounded to 16 bits" if rounded else "One was changed or left unset"
                 text = f"The frequencies of {type(rotary).__name__} are not those of its config. {cause}."
                 yield Finding(text, "rounded-inv-freq" if rounded else "")
     for decoder in fast_models.decoders(model):
         yield from _unsloth_table(decoder, reach)
+
+
+def lost_settings(model: Any) -> Iterator[Finding]:
+    """Those that were given and did not reach the frequencies. Call it with the patches aside."""
+    config, text = model.config, text_config(model.config)
+    if not config_keys._is_known(type(config)):
+        return
+    modern = has_rope_parameters(type(text))
+    given, used = vars(text).get(merging.THETA), (vars(text).get(merging.PARAMETERS) or {}).get(merging.THETA)
+    # A class that declares the older key fills it with a default.
+    if modern and given and used and given != used and not hasattr(type(text), merging.THETA):
+        message = f"The config was given rope_theta {given:g}, which is ignored: the model has {used:g}."
+        yield Finding(message, "rope-arguments-lose-theta")
+    rotary = next((each for each in _rotaries(model) if type(each.config) is type(text)), None)
+    if rotary is None or not config.name_or_path:
+        return
+    try:
+        revision = getattr(config, "_commit_hash", None) or "main"
+        saved = config.get_config_dict(config.name_or_path, revision=revision, local_files_only=True)[0]
+        read, meant = (
+            text_config(type(config)(**copy.deepcopy(each))) for each in (saved, merging.loaded(saved, modern))
+        )
+        with torch.device("cpu"):
+            held, as_read, as_meant = (
+                [each.tolist() for each in type(rotary)(settings).buffers()] for settings in (text, read, meant)
+            )
+    except Exception:  # its folder has gone, or stock cannot read the file at all
+        return
+    # Settings that differ from both readings are the user's own.
+    if held == as_read != as_meant:
+        message = f"transformers has lost rotary settings of the checkpoint's config.json, {read_scaling(meant)}."
+        yield Finding(message, "mixed-rope-config-keys hand-typed-rope-config")
 
 
 def _unsloth_table(decoder: Any, reach: int) -> Iterator[Finding]:

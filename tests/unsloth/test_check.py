@@ -5,6 +5,7 @@ import torch
 
 import rope_patch
 from tests.check.batches import words
+from tests.check.pages import IN_UNSLOTH
 from tests.support import catalogue
 from tests.support.stack import STACK
 from tests.unsloth.models import YARN, load, positions, save, tokens
@@ -19,14 +20,20 @@ CASES = {
     "unsloth-dynamic-ntk": ({"rope": {"rope_type": "dynamic", "factor": 4.0}, "limit": 4}, 4, (0, 12)),
     "unsloth-ignored-position-ids": ({}, 64, (0, 40, 5)),
     "unsloth-non-causal-attention": ({}, 64, (0, 8)),
+    "unsloth-padding-and-packing": ({}, 64, (0, 4)),
     "unsloth-positions-past-table": ({}, 64, (64, 72)),
     "unsloth-short-rotary-table": ({"limit": 8}, 8, (0, 12)),
     "unsloth-linear-replaces-yarn": ({"rope": YARN}, 128, (0, 8)),
 }
-HERE = [page for page in catalogue.pages() if STACK in page.stacks and page.folder.name in CASES]
+HERE = [page for page in catalogue.pages() if STACK in page.stacks and page.folder.name in IN_UNSLOTH]
 
 
-@pytest.mark.parametrize("page", HERE, ids=lambda page: page.folder.name)
+@pytest.mark.parametrize(
+    "page",
+    # Packing is checked on transformers' layers in every run.
+    [pytest.param(page, marks=pytest.mark.census) if "packing" in page.folder.name else page for page in HERE],
+    ids=lambda page: page.folder.name,
+)
 def test_a_fault_is_found(page, tmp_path):
     config, longest, places = CASES[page.folder.name]
     save(tmp_path, **config)
@@ -35,8 +42,10 @@ def test_a_fault_is_found(page, tmp_path):
         rope_patch.apply(skip=skip)
         model, given = load(tmp_path, longest).train(), positions(*places)
         model.model.max_seq_length = 128  # or Unsloth cuts the input
+        if packs := page.folder.name == "unsloth-padding-and-packing":
+            given = given.repeat(1, 2)
         batch = {"input_ids": tokens(given.shape[1])}
-        if places[0] or places[2:]:
+        if places[0] or places[2:] or packs:
             batch |= {"position_ids": given, "attention_mask": torch.ones_like(given)}
         return rope_patch.check(model, batch)
 
