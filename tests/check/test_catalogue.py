@@ -163,7 +163,7 @@ def rope_arguments_lose_theta():
 
 
 def qwen3_5_flash_attention_nan():
-    return model_of("qwen3_5", text_only=True), {**in_rows(7), "position_ids": torch.arange(7, device=DEVICE)[None]}
+    return model_of("qwen3_5", text_only=True), in_rows(7)
 
 
 def truncation_cuts_image():
@@ -238,8 +238,7 @@ def test_a_fault_is_found(name, monkeypatch):
     rope_patch.apply(skip=[])
     result = check()
     assert result.ok and not result.stock_ok, result
-    # That repair is counted only in calls that continue a cache.
-    assert f"patches/{NAMED_AS.get(name, name)}" in words(result) or name == "stale-rope-deltas", result
+    assert f"patches/{NAMED_AS.get(name, name)}" in words(result), result
 
 
 @pytest.mark.parametrize(
@@ -256,3 +255,12 @@ def test_settings_that_differ_from_the_checkpoints_on_purpose_are_no_fault():
     assert rope_patch.check(model, in_rows(6, 5)).ok
     rope_patch.apply(model, max_seq_length=8192, scaling="yarn")
     assert rope_patch.check(model, in_rows(6, 5)).ok
+
+
+@pytest.mark.stacks
+@pytest.mark.skipif("qwen3-5-flash-attention-nan" not in HERE, reason="this transformers does not have that fault")
+def test_the_flash_fault_is_found_in_a_call_with_nothing_but_ids(monkeypatch):
+    model, batch = qwen3_5_flash_attention_nan()
+    rope_patch.apply()
+    result = rope_patch.check(use_flash(model, monkeypatch), without(batch, "attention_mask"))
+    assert result.ok and not result.stock_ok, result

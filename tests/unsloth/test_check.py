@@ -28,12 +28,7 @@ CASES = {
 HERE = [page for page in catalogue.pages() if STACK in page.stacks and page.folder.name in IN_UNSLOTH]
 
 
-@pytest.mark.parametrize(
-    "page",
-    # Packing is checked on transformers' layers in every run.
-    [pytest.param(page, marks=pytest.mark.census) if "packing" in page.folder.name else page for page in HERE],
-    ids=lambda page: page.folder.name,
-)
+@pytest.mark.parametrize("page", HERE, ids=lambda page: page.folder.name)
 def test_a_fault_is_found(page, tmp_path):
     config, longest, places = CASES[page.folder.name]
     save(tmp_path, **config)

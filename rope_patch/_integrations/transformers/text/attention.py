@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from rope_patch import _notices
 from rope_patch._integrations.transformers import releases, source
 from rope_patch._integrations.transformers.handoff import KEYWORD, Handoff
 from rope_patch._integrations.transformers.text import masks
@@ -19,6 +20,10 @@ from rope_patch.ops import _varlen
 from rope_patch.ops._gather import pad, unpad
 
 TABLE = "ALL_ATTENTION_FUNCTIONS"
+_READ_AS_PACKED = (
+    "transformers would have read the rows of M-RoPE as packed samples and sent flash attention past the end of the "
+    "batch. It now gets the true boundaries."
+)
 
 
 def install(module: ModuleType, ledger: Ledger) -> Any:
@@ -155,9 +160,11 @@ def _flash(
     positions = kwargs.get("position_ids")
     mrope_rows = positions is not None and positions.ndim == 3
     if handoff is None:
-        # Decoding steps come this way.
+        # Decoding steps come this way, and calls whose model makes up the positions.
         if mrope_rows and is_stock_flash(original):
             kwargs["position_ids"] = None
+            if len(query) == 1 and query.shape[2] > 1 and (args[0] if args else kwargs.get("attention_mask")) is None:
+                _notices.say_once("flash attention", _READ_AS_PACKED)
         return original(module, query, key, value, *args, **kwargs)
 
     handoff.sign("attention")
@@ -165,13 +172,10 @@ def _flash(
     mask = args[0] if args else kwargs.pop("attention_mask")
     # Stock follows cu_seq_lens, or else the positions of a single row, and neither when there is padding.
     stock_is_told = mask is None and kwargs.get("cu_seq_lens_q") is not None and kwargs.get("max_length_q") is not None
-    stock_reads_positions = mask is None and not stock_is_told and rows == 1 and handoff.position_ids is not None
+    has_positions = mrope_rows or handoff.position_ids is not None
+    stock_reads_positions = mask is None and not stock_is_told and rows == 1 and has_positions
     if stock_reads_positions and mrope_rows:
-        handoff.repairing(
-            "flash attention",
-            "transformers would have read the rows of M-RoPE as packed samples and sent flash attention past the end "
-            "of the batch. It now gets the true boundaries.",
-        )
+        handoff.repairing("flash attention", _READ_AS_PACKED)
     elif handoff.batch.packed and not stock_is_told and not stock_reads_positions:
         masks.report_mixing(handoff)
 

@@ -59,7 +59,7 @@ def for_foreign_cache(model: Any, rules: RopeIndexRules, batch: Batch) -> Tensor
 
 
 def count_if_stale(model: Any, cache: Any, batch: Batch, stock_trips: bool) -> None:
-    """Count a cached call that stock would number wrongly, as far as the host knows without a read."""
+    """Count a call that stock would number wrongly, as far as the host knows without a read."""
     if getattr(model, "rope_deltas", None) is None:
         return
     stocks, own = _known(model)[0], getattr(cache, DELTAS, None)
@@ -67,7 +67,7 @@ def count_if_stale(model: Any, cache: Any, batch: Batch, stock_trips: bool) -> N
     if not stale and stocks and own and batch.rows % len(own) == 0:
         stale = (np.repeat(stocks, batch.rows // len(stocks)) != np.repeat(own, batch.rows // len(own))).any()
     if stale:
-        message = "the rope_deltas kept on the model did not fit a cached request. The cache's own are used."
+        message = "the rope_deltas that another request left on the model did not fit this one. Its own are used."
         _notices.repaired("stale_deltas", message)
 
 

@@ -75,9 +75,12 @@ def number(
         positions, added = media_positions(batch, scheme, ahead, rules.pad, given)
     else:
         positions = text_positions(batch, ahead, rules.pad, skip_padding, given)
-        if recalled is not None and given is None and not torch.compiler.is_compiling():
-            # Given a mask, the later releases' forward numbers every column of it, the cached ones too.
-            trips = rules.computes_positions_apart and not for_generate and arguments.get("attention_mask") is not None
+        # The later releases' forward also takes the deltas up for embeddings that continue no cache.
+        in_forward = rules.computes_positions_apart and not for_generate
+        takes_deltas = recalled is not None or (in_forward and arguments.get("input_ids") is None)
+        if takes_deltas and given is None and not torch.compiler.is_compiling():
+            # Given a mask, it numbers every column of it, the cached ones too.
+            trips = recalled is not None and in_forward and arguments.get("attention_mask") is not None
             deltas.count_if_stale(model, own_cache, batch, trips)
     published = batch.was_read and (bool(batch.media) or (skip_padding and given is None))
     if published:
