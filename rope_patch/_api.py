@@ -55,8 +55,7 @@ def apply(
         strict=earlier.strict if strict is None else strict,
         max_seq_length=earlier.max_seq_length if max_seq_length is None else int(max_seq_length),
     )
-    if not engine.applied:
-        _tested.say_what_is_too_old()
+    _tested.say_if_too_old("torch")
     try:
         engine.apply(_patches, settings)
     except RopePatchError:

@@ -1,5 +1,6 @@
 """The releases that the plugin was tested on, and what to say of others."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib import metadata
@@ -24,12 +25,17 @@ def newer_than_tested(versions: Mapping[str, str]) -> list[str]:
     return [name for name, newest in _NEWEST.items() if Version(versions.get(name, newest)) > Version(newest)]
 
 
-def say_what_is_too_old() -> None:
-    for name, version in installed(OLDEST).items():
-        if Version(version).release < Version(OLDEST[name]).release:
-            loss = "no varlen attention" if name == "torch" else "fewer repairs"
-            _notices.say_once(
-                f"old {name}",
-                f"{name} {version} is older than {OLDEST[name]}, from which on the plugin is fully tested, and gets "
-                f"{loss}. Upgrade it, or test your run with `rope-patch check`.",
-            )
+def imported_too_old(library: str) -> str | None:
+    """Its version, if that is from before the tested ones."""
+    version, oldest = getattr(sys.modules.get(library), "__version__", None), OLDEST.get(library)
+    return version if version and oldest and Version(version).release < Version(oldest).release else None
+
+
+def say_if_too_old(library: str) -> None:
+    if version := imported_too_old(library):
+        loss = "no varlen attention" if library == "torch" else "fewer repairs"
+        _notices.say_once(
+            f"old {library}",
+            f"{library} {version} is older than {OLDEST[library]}, from which on the plugin is fully tested, and gets "
+            f"{loss}. Upgrade it, or test your run with `rope-patch check`.",
+        )

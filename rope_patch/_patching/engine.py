@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 
 import torch
 import wrapt
-from packaging.version import Version
 
 from rope_patch import _notices, _tested
 from rope_patch._errors import RopePatchError
@@ -40,6 +39,22 @@ class _Outcome:
     state: State
     reason: str = ""
     ledger: Ledger = field(default_factory=Ledger)
+
+
+@contextlib.contextmanager
+def _neutral_context() -> Iterator[None]:
+    """Installers try their assumptions on tiny tensors, in whatever context the user's import ran."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(torch.device("cpu"))
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(torch.inference_mode(False))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        # What they call may have been put under torch.compile, as Unsloth does.
+        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
 
 
 class Engine:
@@ -119,7 +134,10 @@ class Engine:
         self._hooked.discard(module)
         self._install_all(module)
 
+    @_neutral_context()
     def _install_all(self, module: str) -> None:
+        if self.applied:
+            _tested.say_if_too_old(module.partition(".")[0])
         for patch in self._patches:
             if patch.module != module or self.settings.excludes(patch):
                 continue
@@ -148,8 +166,7 @@ class Engine:
         # Recorded first: an installer may import something whose hook comes back here.
         self._outcomes[patch] = outcome
         try:
-            with _neutral_context():
-                patch.install(sys.modules[patch.module], outcome.ledger)
+            patch.install(sys.modules[patch.module], outcome.ledger)
         except Exception as error:
             outcome.ledger.undo()
             outcome.state = "not needed" if isinstance(error, NotNeeded) or patch.offered else "skipped"
@@ -202,26 +219,9 @@ def _required_first(patches: list[Patch]) -> list[Patch]:
 def _blaming_age(module: str, reason: str) -> str:
     """Installers word a misfit as a change upstream. In a release from before the tested ones, it is the opposite."""
     library = module.partition(".")[0]
-    version, oldest = getattr(sys.modules.get(library), "__version__", None), _tested.OLDEST.get(library)
-    if "no longer" not in reason or not (version and oldest) or Version(version) >= Version(oldest):
+    if "no longer" not in reason or not (version := _tested.imported_too_old(library)):
         return reason
-    return f"{library} {version} is too old for it; upgrade to {oldest} or later"
-
-
-@contextlib.contextmanager
-def _neutral_context() -> Iterator[None]:
-    """Installers try their assumptions on tiny tensors, in whatever context the user's import ran."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.enter_context(torch.device("cpu"))
-        stack.enter_context(torch.autocast("cpu", enabled=False))
-        stack.enter_context(torch.inference_mode(False))
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float32)
-        # What they call may have been put under torch.compile, as Unsloth does.
-        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
+    return f"{library} {version} is too old for it; upgrade to {_tested.OLDEST[library]} or later"
 
 
 def _exists(module: str) -> bool:

@@ -11,13 +11,16 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+import wrapt
 
 import rope_patch
 from rope_patch.testing import tiny_model
+from tests.support import interpreter
 from tests.support.kernels import count_launches
 from tests.support.models import assert_same, logits_and_gradients, padded_batch
 from tests.support.stack import DEVICE, has_family
 
+wrapt.register_post_import_hook(interpreter.trim, "triton.runtime.interpreter")
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 

@@ -1,6 +1,6 @@
 """Turning the plugin on and off."""
 
-import importlib.metadata
+import importlib
 import inspect
 import random
 import sys
@@ -185,8 +185,8 @@ def test_an_unknown_tiny_model_lists_the_families():
     [("transformers", "4.51.3", 1), ("trl", "0.19.0", 1), ("torch", "2.9.1+cu128", 1), ("torch", "2.11.0a0+git", 0)],
 )
 def test_a_release_older_than_any_tested_is_named_once(package, version, said, monkeypatch, caplog):
-    real = importlib.metadata.version
-    monkeypatch.setattr(importlib.metadata, "version", lambda name: version if name == package else real(name))
+    importlib.import_module("trl.trainer.sft_trainer")
+    monkeypatch.setattr(sys.modules[package], "__version__", version)
     rope_patch.apply()
     rope_patch.apply()
     assert caplog.text.count(f"{package} {version} is older than") == said

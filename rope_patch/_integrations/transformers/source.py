@@ -81,8 +81,9 @@ class Forward:
 # Several patches look at the same forward, and parsing it is most of what installing them costs.
 @functools.lru_cache(256)
 def _parsed(function: Callable[..., Any]) -> tuple[tuple[ast.AST, ...], frozenset[str]]:
-    nodes = tuple(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
-    return nodes, frozenset(map(_name, nodes))
+    nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
+    leaves = (ast.expr_context, ast.Constant, ast.keyword, ast.arg, ast.operator)
+    return tuple(node for node in nodes if not isinstance(node, leaves)), frozenset(map(_name, nodes))
 
 
 def _name(node: ast.AST) -> str:

@@ -1,6 +1,7 @@
 """Checks, on tiny CPU tensors, that upstream's functions still compute what the kernels do."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -51,6 +52,12 @@ def text(module: ModuleType, name: str, family_is_known: bool) -> Rotation:
     # Liger's computes the same as what it replaced, but only on a GPU.
     if is_ligers(function) and family_is_known:
         return Rotation(False, *_TABLES[0], partial=True, promotes=True)
+    return _rotation(name, function, getattr(module, "rotate_half", None))
+
+
+# Two patches ask about each function. Its helper is part of what was seen.
+@functools.lru_cache(256)
+def _rotation(name: str, function: Any, rotate_half: Any) -> Rotation:
     single = "k" not in inspect.signature(getattr(function, "forward", function)).parameters
     q, k = noise(1, 2, 3, _HEAD_DIM), noise(1, 1, 3, _HEAD_DIM)
 
