@@ -2,23 +2,26 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 # The longest first, since they run two at a time.
-STACKS := unsloth-2026.4 unsloth-2026.10 tf-5.17 tf-5.5 tf-4.57 torch-2.11 unsloth-2025.8 tf-5.3 peers deepspeed
+STACKS := tf-5.5 tf-4.57 unsloth-2026.4 unsloth-2026.10 tf-5.17 unsloth-2025.8 torch-2.11 tf-5.3 peers deepspeed
+WORKERS := 2
 
-.PHONY: demo test test-slow lint census test-videos test-stacks benchmark
+.PHONY: install demo test test-slow lint census test-videos test-stacks test-rest benchmark
 .PRECIOUS: .stacks/%/ready
+
+install: $(READY) $(STACKS:%=.stacks/%/ready) .stacks/ffmpeg/lib
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not census and not slow'
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m 'not census and not slow'
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m 'slow and not census'
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m 'slow and not census'
 
 # Every architecture, of which `make test` tries a sample, and a real checkpoint.
 census: $(READY)
-	$(BIN)/pytest -q -n 2 tests/census -m census
+	$(BIN)/pytest -q -n $(WORKERS) tests/census -m census
 
 # The tests of video files, which `make test` skips where the system has no FFmpeg.
 test-videos: $(READY) .stacks/ffmpeg/lib
@@ -36,7 +39,7 @@ lint: $(READY)
 PEERS := PYTHONPATH=$(abspath .stacks/peers):$(abspath .stacks/unsloth-2026.10)
 UNSLOTH_CASES := 2025.8:qwen3 2026.4:qwen3 2026.10:qwen3 2026.4:qwen3_vl 2026.10:qwen3_vl
 
-benchmark: $(foreach stack,peers unsloth-2025.8 unsloth-2026.4 unsloth-2026.10,.stacks/$(stack)/ready)
+benchmark: $(READY) $(foreach stack,peers unsloth-2025.8 unsloth-2026.4 unsloth-2026.10,.stacks/$(stack)/ready)
 	for name in kernels steps packing vision routes trainers image_packing rope_index compiled startup convergence; do \
 		$(PEERS) $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.unsloth_step $(UNSLOTH_CASES:%=$(abspath .stacks)/unsloth-%)
@@ -46,22 +49,31 @@ benchmark: $(foreach stack,peers unsloth-2025.8 unsloth-2026.4 unsloth-2026.10,.
 test-stacks: $(READY)
 	$(MAKE) --jobs 2 --keep-going --output-sync $(STACKS:%=test-on-%)
 
+# All but `test`, for `make --jobs 2 WORKERS=0`. To fit CI's time, the two releases in the middle repeat less here.
+test-rest: test-slow $(STACKS:%=test-on-%) census lint test-videos
+ifeq ($(MAKECMDGOALS),test-rest)
+test-on-tf-5.5: SELECTION = -m 'stacks and not slow'
+test-on-tf-5.17: SELECTION = -m 'stacks and not slow' --ignore tests/models --ignore tests/never_worse --ignore tests/once
+endif
+
 test-on-%: SELECTION = -m stacks
 test-on-tf-5.3: SELECTION = -m stacks tests/test_catalogue.py tests/boundaries
 test-on-torch-2.11: SELECTION = tests/boundaries/test_compile.py -k real_operator
 test-on-peers: SELECTION = tests/test_catalogue.py tests/peers
 test-on-deepspeed: SELECTION = tests/distributed -k zero3
 test-on-unsloth-%: SELECTION = tests/unsloth
-test-on-%: .stacks/%/ready
+test-on-%: .stacks/%/ready $(READY)
 	PYTHONPATH=$(abspath .stacks/$*) ROPE_PATCH_TEST_STACK=$* $(BIN)/pytest -q -p no:cacheprovider $(SELECTION)
 
-$(READY): pyproject.toml tests/requirements.txt tests/stacks/newest.txt
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[train]' -r tests/requirements.txt
+
+$(READY): pyproject.toml tests/requirements.txt tests/stacks/newest.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[train]' -r tests/requirements.txt
 	touch $@
 
 # Most of a stack is never imported, so it is compiled on first use.
-.stacks/%/ready: tests/stacks/%.txt $(wildcard tests/stacks/parts/*.txt) | $(READY)
+.stacks/%/ready: tests/stacks/%.txt $(wildcard tests/stacks/parts/*.txt) | $(BIN)/pip
 	rm -rf .stacks/$*
 	$(BIN)/pip install --quiet --no-compile --no-deps --target .stacks/$* -r $<
 	touch $@
