@@ -35,8 +35,8 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Needs a GPU. The peers are laid over the Unsloth stack, which has the transformers of the published figures.
-PEERS := PYTHONPATH=$(abspath .stacks/peers):$(abspath .stacks/unsloth-2026.10)
+# Needs a GPU.
+PEERS := PYTHONPATH=$(abspath .stacks/peers)
 UNSLOTH_CASES := 2025.8:qwen3 2026.4:qwen3 2026.10:qwen3 2026.4:qwen3_vl 2026.10:qwen3_vl
 
 benchmark: $(READY) $(foreach stack,peers unsloth-2025.8 unsloth-2026.4 unsloth-2026.10,.stacks/$(stack)/ready)

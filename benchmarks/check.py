@@ -2,21 +2,21 @@
 
 import argparse
 import contextlib
+import itertools
 import logging
-import math
 import random
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pydoc_data.topics import topics
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from PIL import Image, ImageDraw
 from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
 
 import rope_patch
 from benchmarks import models
@@ -145,35 +145,44 @@ def clean(model: Any, samples: list[Sample], number: int) -> tuple[Result, list[
     return result, [result.patched, result.stock]
 
 
-def measure(name: str, dtype: torch.dtype, batches: int, seconds: float, seed: int) -> None:
-    start, rng = time.perf_counter(), random.Random(seed)
+class Trial(NamedTuple):
+    result: Result
+    runs: list[Errors]
+    false_alarm: bool
+    found: dict[str, bool]
+
+
+def trials(name: str, dtype: torch.dtype, seed: int) -> Iterator[Trial]:
+    rng = random.Random(seed)
     torch.manual_seed(seed)
     model, sample = SUBJECTS[name](dtype)
-    results, runs, alarms, found = [], [], 0, defaultdict(list)
-    for number in range(batches):
-        samples = [sample(rng), sample(rng)]
-        result, own = clean(model, samples, number)
-        results.append(result)
-        runs += own
-        if result.faults or not all(run.ok for run in own):
-            alarms += 1
-            print(f"False alarm in batch {number}:\n{result}", file=sys.stderr, flush=True)
+    for number in itertools.count():
+        samples, found = [sample(rng), sample(rng)], {}
+        result, runs = clean(model, samples, number)
+        if alarm := bool(result.faults) or not all(run.ok for run in runs):
+            print(f"False alarm in batch {number} of seed {seed}:\n{result}", file=sys.stderr, flush=True)
         for fault, injected, batch in faults(model, samples) if number % FAULTY_EVERY == 0 else ():
             with injected:
-                found[fault].append(rope_patch.check(model, batch).patched.samples_off > 0)
-        print(f"{name}: {number + 1} batches, {time.perf_counter() - start:.0f} s", end="\r", file=sys.stderr)
-        if time.perf_counter() - start > seconds:
-            break
+                found[fault] = rope_patch.check(model, batch).patched.samples_off > 0
+        yield Trial(result, runs, alarm, found)
+
+
+def row(name: str, done: list[Trial]) -> str:
+    results, runs = [each.result for each in done], [run for each in done for run in each.runs]
+    found = defaultdict(list)
+    for each in done:
+        for fault, seen in each.found.items():
+            found[fault].append(seen)
     cells = [
         name,
         results[0].dtype,
-        f"{alarms} of {len(results)}",
+        f"{sum(each.false_alarm for each in done)} of {len(done)}",
         f"{max(run.largest for run in runs):.2g}",
         f"{max(run.share_of_bound for run in runs):.0%}",
         *(f"{median(getattr(each, key) for each in results):.2g}" for key in ("token_bound", "mean_bound")),
         ", ".join(f"{fault} {sum(each)} of {len(each)}" for fault, each in found.items()),
     ]
-    print(f"| {' | '.join(cells)} |", flush=True)
+    return f"| {' | '.join(cells)} |"
 
 
 SUBJECTS = {each.__name__: each for each in (smollm2, smolvlm, qwen3_vl, moe)}
@@ -182,12 +191,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", choices=SUBJECTS)
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
-    parser.add_argument("--batches", type=int, default=200, help="how many clean ones")
-    parser.add_argument("--seconds", type=float, default=math.inf, help="the most for each model and dtype")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--batches", type=int, default=200, help="how many clean ones for each seed")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="each draws batches, and random weights")
     options = parser.parse_args()
     logging.getLogger("rope_patch").setLevel(logging.ERROR)
     rope_patch.apply()
     for name in options.models:
         for dtype in options.dtypes:
-            measure(name, getattr(torch, dtype), options.batches, options.seconds, options.seed)
+            drawn = (trials(name, getattr(torch, dtype), seed) for seed in options.seeds)
+            done = (trial for each in drawn for trial in itertools.islice(each, options.batches))
+            print(row(name, list(tqdm(done, name, options.batches * len(options.seeds)))), flush=True)

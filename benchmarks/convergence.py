@@ -86,7 +86,7 @@ def train(kind: str, attention: str, data: Any) -> dict[str, Any]:
     model = models.build(config, torch.float32, attn_implementation=attention)
     settings = {
         **training.SETTINGS, "max_steps": STEPS, "per_device_train_batch_size": BATCH, "learning_rate": 1e-4,
-        "warmup_steps": 20, "gradient_checkpointing": False, "logging_strategy": "steps", "logging_steps": 1,
+        "warmup_steps": 20, "activation_checkpointing": False, "logging_strategy": "steps", "logging_steps": 1,
     }  # fmt: skip
     common = {"train_dataset": data, "processing_class": processor, "callbacks": [memory]}
     if kind == "dpo":

@@ -64,12 +64,14 @@ def epoch(model: Any, data: Any, **options: Any) -> tuple[Callable[[], None], li
 
 
 def build() -> Any:
+    from benchmarks import hub  # needs Liger, which --prepare does not
+
     config = models.qwen3_vl()
     config.update({"image_token_id": tokens.IMAGE, "video_token_id": tokens.VIDEO})
     config.update({"vision_start_token_id": tokens.VISION_START, "vision_end_token_id": tokens.VISION_END})
-    model = models.build(config)
+    model = hub.bind(models.build(config))
     # As in TRL's defaults, and with LoRA on the text model.
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable({"use_reentrant": False})
     lora = peft.LoraConfig(r=16, target_modules=r".*language_model.*_proj")
     return peft.get_peft_model(model, lora, autocast_adapter_dtype=False).train()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import models
+from benchmarks import hub, models
 from benchmarks.harness import Contender, Results, patched, wall_times
 
 BOUNDARY_PATCHES = ["packing", "varlen_packing", "varlen_padding"]
@@ -31,7 +31,7 @@ def padded(model: Any, rows: int, length: int, most_padding: float) -> Callable[
 
 
 def main() -> None:
-    results, model = Results("packing"), models.with_lora(models.build(models.qwen3_small()))
+    results, model = Results("packing"), models.with_lora(hub.bind(models.build(models.qwen3_small())))
 
     def beside(run: Callable[[], None]) -> dict[str, Contender]:
         without = partial(patched, skip=BOUNDARY_PATCHES)

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks import models, packing
+from benchmarks import hub, models, packing
 from benchmarks.harness import Contender, Results, patched, wall_times
 from rope_patch._integrations.transformers.vision import tower
 from rope_patch.ops import _varlen
@@ -56,7 +56,7 @@ def towers() -> None:
 
 
 def text() -> None:
-    results, model = Results("text_routes"), models.with_lora(models.build(models.qwen3_small(LAYERS)))
+    results, model = Results("text_routes"), models.with_lora(hub.bind(models.build(models.qwen3_small(LAYERS))))
     ways = {
         "dense mask": partial(patched, skip=["varlen_packing", "varlen_padding"]),
         "varlen": partial(forced, _varlen, "pays_for_padding", lambda rows, length: True),

@@ -4,15 +4,16 @@ import argparse
 import contextlib
 import gc
 import statistics
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
+from liger_kernel import transformers as liger
 
-from benchmarks import models, training
+from benchmarks import hub, models, training
 from benchmarks.harness import Results, patched
-from benchmarks.vision import with_liger
 from rope_patch.testing import tiny_processor
 
 SAVING = ["shared_prefixes", "dropped_padding", "grouped_completions", "trainer_switches", "other_architectures"]
@@ -55,12 +56,29 @@ def race(
     }
 
 
+@contextlib.contextmanager
+def with_liger(model: Any) -> Iterator[None]:
+    """Liger has no undo, so what it may change is put back by hand."""
+    family = model.config.model_type
+    owners = [sys.modules[type(model).__module__], *model.modules()]
+    before = [dict(vars(owner)) for owner in owners]
+    options = {"rope": True, "rms_norm": True, "swiglu": True, "fused_linear_cross_entropy": False}
+    getattr(liger, f"apply_liger_kernel_to_{family}")(model=model, **options)
+    try:
+        yield
+    finally:
+        for owner, attributes in zip(owners, before, strict=True):
+            for name in vars(owner).keys() - attributes.keys():
+                del vars(owner)[name]
+            vars(owner).update(attributes)
+
+
 def lora(config: Any) -> tuple[Any, dict[str, Callable[[], Any]]]:
     gc.collect()
     torch.cuda.empty_cache()
-    model = models.with_lora(models.build(config), exclude_modules=".*visual.*")
-    liger = partial(with_liger, model.get_base_model(), swiglu=True)
-    return model, {"stock": contextlib.nullcontext, "liger": liger, "rope_patch": patched}
+    model = models.with_lora(hub.bind(models.build(config)), exclude_modules=".*visual.*")
+    peer = partial(with_liger, model.get_base_model())
+    return model, {"stock": contextlib.nullcontext, "liger": peer, "rope_patch": patched}
 
 
 def images(results: Results, rounds: int, parts: list[str]) -> None:
@@ -91,13 +109,7 @@ def text(results: Results, rounds: int) -> None:
 
 def memory(results: Results) -> None:
     model, contenders = lora(training.with_tiny_processors_ids(models.qwen3_vl()))
-
-    def build(steps: int) -> Any:
-        trainer = training.grpo(model, tiny_processor("qwen3_vl"), 512, 1, steps)
-        trainer.args.gradient_checkpointing = False
-        model.gradient_checkpointing_disable()
-        return trainer
-
+    build = partial(training.grpo, model, tiny_processor("qwen3_vl"), 512, 1, activation_checkpointing=False)
     results.add("GRPO, Qwen3-VL-2B, 512 px, no checkpointing", race(build, contenders, 2))
 
 

@@ -46,7 +46,9 @@ def _questions(count: int, side: int) -> list[dict[str, Any]]:
     ]
 
 
-def grpo(model: Any, processor: Any, side: int, micro_batches: int, steps: int, generates: int = 0) -> Any:
+def grpo(
+    model: Any, processor: Any, side: int, micro_batches: int, steps: int, generates: int = 0, **options: Any
+) -> Any:
     """Two prompts with eight completions each. Unless it `generates` so many tokens, a stand-in writes them."""
 
     def write(input_ids: torch.Tensor, **_: Any) -> torch.Tensor:
@@ -61,7 +63,7 @@ def grpo(model: Any, processor: Any, side: int, micro_batches: int, steps: int, 
     settings = trl.GRPOConfig(
         **SETTINGS, max_steps=steps, num_generations=8, per_device_train_batch_size=16 // micro_batches,
         gradient_accumulation_steps=micro_batches, max_completion_length=generates or LONGEST,
-        generation_kwargs={"suppress_tokens": list(range(256, 263))},
+        generation_kwargs={"suppress_tokens": list(range(256, 263))}, **options,
     )  # fmt: skip
     trainer = trl.GRPOTrainer(
         model=model, reward_funcs=_reward, args=settings, processing_class=processor,

@@ -1,15 +1,10 @@
 """Qwen2.5-VL's tower, and whole LoRA steps of two vision models, on 8 images of mixed sizes under sdpa."""
 
-import contextlib
-import sys
-from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
-from liger_kernel import transformers as liger
 
-from benchmarks import models
+from benchmarks import hub, models
 from benchmarks.harness import Contender, Results, patched, wall_times
 
 GRIDS = [[1, 36, 36], [1, 48, 64], [1, 40, 28], [1, 64, 64]] * 2
@@ -33,23 +28,6 @@ def batch(config: Any) -> dict[str, torch.Tensor]:
     return {name: tensor.cuda() for name, tensor in inputs.items()}
 
 
-@contextlib.contextmanager
-def with_liger(model: Any, swiglu: bool = False) -> Iterator[None]:
-    """Liger has no undo, so what it may change is put back by hand."""
-    family = model.config.model_type
-    owners = [sys.modules[type(model).__module__], *model.modules()]
-    before = [dict(vars(owner)) for owner in owners]
-    options = {"rope": True, "rms_norm": True, "swiglu": swiglu, "fused_linear_cross_entropy": False}
-    getattr(liger, f"apply_liger_kernel_to_{family}")(model=model, **options)
-    try:
-        yield
-    finally:
-        for owner, attributes in zip(owners, before, strict=True):
-            for name in vars(owner).keys() - attributes.keys():
-                del vars(owner)[name]
-            vars(owner).update(attributes)
-
-
 def time_tower(results: Results, tower: Any, inputs: dict[str, torch.Tensor]) -> None:
     def features() -> Any:
         return tower(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output
@@ -70,24 +48,13 @@ def time_step(results: Results, name: str, model: Any, inputs: dict[str, torch.T
     def run() -> None:
         tuned(**inputs, use_cache=False).loss.backward()
 
-    @contextlib.contextmanager
-    def both() -> Iterator[None]:
-        with with_liger(model), patched():
-            yield
-
-    contenders = {
-        "stock": Contender(run),
-        "liger": Contender(run, partial(with_liger, model)),
-        "rope_patch": Contender(run, patched),
-        "rope_patch and liger": Contender(run, both),
-    }
-    results.add(f"{name}, LoRA step, 8 images", wall_times(contenders, 3))
+    results.add(f"{name}, LoRA step, 8 images", wall_times(hub.with_and_without(model, run), 3))
 
 
 def main() -> None:
     results = Results("vision")
     for name, config in (("Qwen2.5-VL-3B", models.qwen2_5_vl()), ("Qwen3-VL-2B", models.qwen3_vl())):
-        model, inputs = models.build(config), batch(config)
+        model, inputs = hub.bind(models.build(config)), batch(config)
         if config.model_type == "qwen2_5_vl":
             time_tower(results, model.model.visual, inputs)
         time_step(results, name, model, inputs)
