@@ -9,9 +9,17 @@ from rope_patch._kernels.addressing import load_heads, token_start
 from rope_patch._kernels.factors import load_factors, partner_of
 from rope_patch._kernels.launch import Kernel
 from rope_patch._kernels.plan import Pair, plan_for
+from rope_patch._kernels.weight_sums import add_up
 
 # With trained weights, a program sums their gradients over this many tokens.
 _RUN = 32
+_STAGES = 3
+
+
+@triton.jit
+def _channels(BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr):
+    """In the block's shape, so that each thread loads its own factors, and none waits to be handed them."""
+    return tl.arange(0, BLOCK_D)[None, :] + tl.zeros((BLOCK_H, BLOCK_D), tl.int32)
 
 
 @triton.jit
@@ -35,11 +43,11 @@ def _store_gradient(out, head, values, unrotated, scale, eps, HEADS: tl.constexp
     channel = tl.arange(0, values.shape[1])[None, :]
     # Rows past the last head are zeros, and with eps 0 they would put NaN into the weight's gradient.
     inverse_rms = tl.where(head < HEADS, tl.rsqrt(tl.sum(values * values, axis=1) / DIM + eps), 0.0)[:, None]
-    scaled = unrotated * scale[None, :]
-    overlap = tl.sum(scaled * values, axis=1)[:, None] * inverse_rms * inverse_rms / DIM
+    products = unrotated * values
+    overlap = tl.sum(products * scale, axis=1)[:, None] * inverse_rms * inverse_rms / DIM
     inside = (head < HEADS)[:, None] & (channel < DIM)
-    tl.store(out + head[:, None] * DIM + channel, (scaled - values * overlap) * inverse_rms, mask=inside)
-    return unrotated * values * inverse_rms
+    tl.store(out + head[:, None] * DIM + channel, (unrotated * scale - values * overlap) * inverse_rms, mask=inside)
+    return products * inverse_rms
 
 
 @triton.jit
@@ -48,7 +56,7 @@ def _one_token(
     HEADS: tl.constexpr, BLOCK_H: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, ROTARY: tl.constexpr,
     ALIGN: tl.constexpr, DENSE: tl.constexpr,
 ):  # fmt: skip
-    channel = tl.arange(0, BLOCK_D)
+    channel = _channels(BLOCK_H, BLOCK_D)
     scale = tl.load(weight + channel, mask=channel < DIM, other=0.0).to(tl.float32) + offset
     row = token_start(token, seq, table_b, table_s, ALIGN)
     own, other = load_factors(cos + row, sin + row, channel, ROTARY, False, True)
@@ -60,29 +68,33 @@ def _one_token(
         values, grads, partners = _load_block(
             x, grad, head, x_h, x_d, g_h, g_d, HEADS, DIM, BLOCK_D, ROTARY, ALIGN, DENSE
         )
-        _store_gradient(out, head, values, grads * own[None, :] + partners * other[None, :], scale, eps, HEADS, DIM)
+        _store_gradient(out, head, values, grads * own + partners * other, scale, eps, HEADS, DIM)
 
 
 @triton.jit
 def _run_of_tokens(
-    x, grad, out, weight, cos, sin, start, stop, block, seq, table_b, table_s,
+    x, grad, out, weight, cos, sin, start, count, block, seq, table_b, table_s,
     x_b, x_s, x_h, x_d, g_b, g_s, g_h, g_d, eps, offset,
     HEADS: tl.constexpr, BLOCK_H: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, ROTARY: tl.constexpr,
-    ALIGN: tl.constexpr, DENSE: tl.constexpr,
+    ALIGN: tl.constexpr, DENSE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    channel = tl.arange(0, BLOCK_D)
+    channel = _channels(BLOCK_H, BLOCK_D)
     head = block * BLOCK_H + tl.arange(0, BLOCK_H)
     scale = tl.load(weight + channel, mask=channel < DIM, other=0.0).to(tl.float32) + offset
     total = tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
-    # The sum holds registers, so few programs run at once. Loading two tokens ahead keeps the memory busy anyway.
-    for token in tl.range(start, stop, num_stages=3):
+    first_row = token_start(start, seq, table_b, table_s, ALIGN)
+    x += token_start(start, seq, x_b, x_s, ALIGN)
+    grad += token_start(start, seq, g_b, g_s, ALIGN)
+    out += start.to(tl.int64) * (HEADS * DIM)
+    # The sum holds registers, so few programs run at once. Loading tokens ahead keeps the memory busy anyway.
+    for step in tl.range(0, count, num_stages=STAGES):
         values, grads, partners = _load_block(
-            x + token_start(token, seq, x_b, x_s, ALIGN), grad + token_start(token, seq, g_b, g_s, ALIGN),
+            x + tl.multiple_of(x_s * step, ALIGN), grad + tl.multiple_of(g_s * step, ALIGN),
             head, x_h, x_d, g_h, g_d, HEADS, DIM, BLOCK_D, ROTARY, ALIGN, DENSE,
         )  # fmt: skip
-        row = token_start(token, seq, table_b, table_s, ALIGN)
-        own, other = load_factors(cos + row, sin + row, channel[None, :], ROTARY, False, True)
-        rows = out + tl.cast(token, tl.int64) * (HEADS * DIM)
+        row = first_row + tl.multiple_of(table_s * step, ALIGN)
+        own, other = load_factors(cos + row, sin + row, channel, ROTARY, False, True)
+        rows = out + step * (HEADS * DIM)
         total += _store_gradient(rows, head, values, grads * own + partners * other, scale, eps, HEADS, DIM)
     return tl.sum(total, axis=0)
 
@@ -90,7 +102,7 @@ def _run_of_tokens(
 @Kernel
 def _norm_gradient(
     q, k, q_grad, k_grad, q_out, k_out, cos, sin, q_weight, k_weight, weight_sums,
-    tokens: tl.int32, seq: tl.int64, table_b: tl.int64, table_s: tl.int64,
+    runs: tl.int32, seq: tl.int64, table_b: tl.int64, table_s: tl.int64,
     q_b: tl.int64, q_s: tl.int64, q_h: tl.int64, q_d: tl.int64,
     k_b: tl.int64, k_s: tl.int64, k_h: tl.int64, k_d: tl.int64,
     qg_b: tl.int64, qg_s: tl.int64, qg_h: tl.int64, qg_d: tl.int64,
@@ -98,30 +110,29 @@ def _norm_gradient(
     eps: tl.float32, offset: tl.float32,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, Q_BLOCK: tl.constexpr, K_BLOCK: tl.constexpr,
     DIM: tl.constexpr, BLOCK_D: tl.constexpr, ROTARY: tl.constexpr, ALIGN: tl.constexpr, DENSE: tl.constexpr,
-    BLOCKS: tl.constexpr, TRAINED: tl.constexpr, RUN: tl.constexpr,
+    BLOCKS: tl.constexpr, TRAINED: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """A program serves one token; or, if TRAINED, one block of heads over a run of tokens."""
+    """A program serves one token; or, if TRAINED, one block of heads over a run of one row's tokens."""
     program = tl.program_id(0)
     if TRAINED:
         Q_BLOCKS: tl.constexpr = (Q_HEADS + Q_BLOCK - 1) // Q_BLOCK
-        start, block = program // BLOCKS * RUN, program % BLOCKS
-        stop = tl.minimum(start + RUN, tokens)
+        run, block, length = program // BLOCKS, program % BLOCKS, seq.to(tl.int32)
+        in_a_row = tl.cdiv(length, RUN)
+        column = run % in_a_row * RUN
+        start, count = run // in_a_row * length + column, tl.minimum(RUN, length - column)
         if block < Q_BLOCKS:
             total = _run_of_tokens(
-                q, q_grad, q_out, q_weight, cos, sin, start, stop, block, seq, table_b, table_s, q_b, q_s, q_h, q_d,
-                qg_b, qg_s, qg_h, qg_d, eps, offset, Q_HEADS, Q_BLOCK, DIM, BLOCK_D, ROTARY, ALIGN, DENSE,
+                q, q_grad, q_out, q_weight, cos, sin, start, count, block, seq, table_b, table_s, q_b, q_s, q_h, q_d,
+                qg_b, qg_s, qg_h, qg_d, eps, offset, Q_HEADS, Q_BLOCK, DIM, BLOCK_D, ROTARY, ALIGN, DENSE, STAGES,
             )  # fmt: skip
         else:
             total = _run_of_tokens(
-                k, k_grad, k_out, k_weight, cos, sin, start, stop, block - Q_BLOCKS, seq, table_b, table_s,
+                k, k_grad, k_out, k_weight, cos, sin, start, count, block - Q_BLOCKS, seq, table_b, table_s,
                 k_b, k_s, k_h, k_d, kg_b, kg_s, kg_h, kg_d, eps, offset,
-                K_HEADS, K_BLOCK, DIM, BLOCK_D, ROTARY, ALIGN, DENSE,
+                K_HEADS, K_BLOCK, DIM, BLOCK_D, ROTARY, ALIGN, DENSE, STAGES,
             )  # fmt: skip
-        # Zeros for the other weight, so that one sum over the programs finishes both.
         channel = tl.arange(0, BLOCK_D)
-        sums = weight_sums + program.to(tl.int64) * (2 * DIM) + channel
-        tl.store(sums, tl.where(block < Q_BLOCKS, total, 0.0), mask=channel < DIM)
-        tl.store(sums + DIM, tl.where(block < Q_BLOCKS, 0.0, total), mask=channel < DIM)
+        tl.store(weight_sums + (block * runs + run).to(tl.int64) * DIM + channel, total, mask=channel < DIM)
     else:
         _one_token(
             q, q_grad, q_out, q_weight, cos, sin, program, seq, table_b, table_s, q_b, q_s, q_h, q_d,
@@ -149,14 +160,16 @@ def norm_gradients(
     strides = [tensor.stride() for tensor in (*inputs, *grads)]
     plan = plan_for("trained" if trained else "frozen", heads_first, q.shape, k.shape, table, *strides)
     q_out, k_out = plan.outputs(q, k)
-    programs = addressing.parts(plan.tokens, _RUN) * plan.blocks if trained else plan.tokens
-    sums = q.new_empty(programs, 2, q.shape[3], dtype=torch.float32) if trained else cos
+    batch, seq, _, dim = addressing.tokens_first(q.shape, heads_first)
+    runs = batch * addressing.parts(seq, _RUN)
+    programs = runs * plan.blocks if trained else plan.tokens
+    sums = q.new_empty(programs, dim, dtype=torch.float32) if trained else cos
     _norm_gradient(
         programs,
         (q, k, *grads, q_out, k_out, cos, sin, *weights, sums),
-        (plan.tokens, *plan.scalars, eps, offset),
-        (*plan.constants, plan.blocks, trained, _RUN),
+        (runs, *plan.scalars, eps, offset),
+        (*plan.constants, plan.blocks, trained, _RUN, _STAGES),
         plan.warps,
     )
-    q_sum, k_sum = sums.sum(0).unbind() if trained else (None, None)
+    q_sum, k_sum = add_up(sums, runs * plan.q_blocks, weights) if trained else (None, None)
     return q_out, k_out, q_sum, k_sum

@@ -12,9 +12,8 @@ from rope_patch._kernels.addressing import Strides
 Kind = Literal["rope", "norm", "frozen", "trained"]
 Pair = tuple[torch.Tensor, torch.Tensor]
 
-# The most elements in a block of heads, and the most warps for it. Both were measured on an H100.
-_TILES = {"rope": (2048, 4), "norm": (4096, 4), "frozen": (512, 2)}
-_TRAINED_HEADS = 4
+# The most elements in a block of heads, and the most warps for it. Both were measured on an H100 and an H200.
+_TILES = {"rope": (2048, 4), "norm": (4096, 4), "frozen": (512, 2), "trained": (512, 2)}
 
 
 class Plan(NamedTuple):
@@ -23,7 +22,8 @@ class Plan(NamedTuple):
     # The kernels' arguments from `seq` to the last stride, and from Q_HEADS to DENSE.
     scalars: tuple[int, ...]
     constants: tuple[int, ...]
-    # Blocks of heads in one token's q and k.
+    # Blocks of heads in one token's q, and in its q and k.
+    q_blocks: int
     blocks: int
     warps: int
 
@@ -41,7 +41,7 @@ def plan_for(
     steps = [step for each in strides for step in addressing.tokens_first(each, heads_first)]
     align = addressing.alignment(dim, *table, *steps[0::4], *steps[1::4], *steps[2::4])
     block_d = addressing.block(dim)
-    tile, warps = _TILES.get(kind, (_TRAINED_HEADS * block_d, 8))
+    tile, warps = _TILES[kind]
     if kind == "rope" and dim < block_d:  # part of each block is masked, so each thread needs more of it
         warps //= 2
     q_block, k_block = (min(addressing.block(heads), max(tile // block_d, 1)) for heads in (q_heads, k_heads))
@@ -50,6 +50,7 @@ def plan_for(
         (addressing.packed(seq, q_heads, dim, heads_first), addressing.packed(seq, k_heads, dim, heads_first)),
         (seq, table_b, table_s, *steps),
         (q_heads, k_heads, q_block, k_block, dim, block_d, rotary, align, set(steps[3::4]) == {1}),
+        addressing.parts(q_heads, q_block),
         addressing.parts(q_heads, q_block) + addressing.parts(k_heads, k_block),
         max(min(warps, max(q_block, k_block) * block_d // 256), 1),
     )

@@ -12,30 +12,45 @@ from rope_patch._kernels.plan import Pair, plan_for
 
 
 @triton.jit
+def _load_block(
+    x, first, head_stride, channel_stride,
+    HEADS: tl.constexpr, BLOCK_H: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, ROTARY: tl.constexpr,
+    PAIRS: tl.constexpr, ALIGN: tl.constexpr, DENSE: tl.constexpr,
+):  # fmt: skip
+    """A block of heads from `first` on, and each channel's partner."""
+    head, channel = first + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)
+    inside = (head < HEADS)[:, None] & (channel < DIM)[None, :]
+    rotates = (head < HEADS)[:, None] & (channel < ROTARY)[None, :]
+    values = load_heads(x, head, head_stride, channel, channel_stride, inside, ALIGN, DENSE)
+    if PAIRS:
+        even, odd = tl.split(tl.reshape(values, (BLOCK_H, BLOCK_D // 2, 2)))
+        partners = tl.where(rotates, tl.reshape(tl.join(odd, even), (BLOCK_H, BLOCK_D)), 0.0)
+    else:
+        partners = load_heads(x, head, head_stride, partner_of(channel, ROTARY), channel_stride, rotates, ALIGN, DENSE)
+    return values, partners
+
+
+@triton.jit
 def _rotate_heads(
-    x, out, weight, own, other, head_stride, channel_stride, eps, offset,
+    x, out, weight, values, partners, own, other, head_stride, channel_stride, eps, offset,
     HEADS: tl.constexpr, BLOCK_H: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, ROTARY: tl.constexpr,
     PAIRS: tl.constexpr, NORM: tl.constexpr, ALIGN: tl.constexpr, DENSE: tl.constexpr,
 ):  # fmt: skip
+    """`values` and `partners` are those of the first block."""
     channel = tl.arange(0, BLOCK_D)
-    partner = partner_of(channel, ROTARY)
     if NORM:
         own *= tl.load(weight + channel, mask=channel < DIM, other=0.0).to(tl.float32) + offset
-        other *= tl.load(weight + partner, mask=channel < ROTARY, other=0.0).to(tl.float32) + offset
+        other *= tl.load(weight + partner_of(channel, ROTARY), mask=channel < ROTARY, other=0.0).to(tl.float32) + offset
     for first in tl.static_range(0, HEADS, BLOCK_H):
-        head = first + tl.arange(0, BLOCK_H)
-        inside = (head < HEADS)[:, None] & (channel < DIM)[None, :]
-        rotates = (head < HEADS)[:, None] & (channel < ROTARY)[None, :]
-        values = load_heads(x, head, head_stride, channel, channel_stride, inside, ALIGN, DENSE)
-        if PAIRS:
-            even, odd = tl.split(tl.reshape(values, (BLOCK_H, BLOCK_D // 2, 2)))
-            partners = tl.where(rotates, tl.reshape(tl.join(odd, even), (BLOCK_H, BLOCK_D)), 0.0)
-        else:
-            partners = load_heads(x, head, head_stride, partner, channel_stride, rotates, ALIGN, DENSE)
+        if first > 0:
+            values, partners = _load_block(
+                x, first, head_stride, channel_stride, HEADS, BLOCK_H, DIM, BLOCK_D, ROTARY, PAIRS, ALIGN, DENSE
+            )
         result = values * own[None, :] + partners * other[None, :]
         if NORM:
             result *= tl.rsqrt(tl.sum(values * values, axis=1) / DIM + eps)[:, None]
-        tl.store(out + head[:, None] * DIM + channel[None, :], result, mask=inside)
+        head = first + tl.arange(0, BLOCK_H)[:, None]
+        tl.store(out + head * DIM + channel[None, :], result, mask=(head < HEADS) & (channel < DIM)[None, :])
 
 
 @Kernel
@@ -50,15 +65,20 @@ def _rotate(
     PAIRS: tl.constexpr, NORM: tl.constexpr, TRANSPOSE: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0)
+    q += token_start(token, seq, q_b, q_s, ALIGN)
+    k += token_start(token, seq, k_b, k_s, ALIGN)
+    # The threads wait for each other to share the factors, so heads must be on their way by then.
+    q_values, q_partners = _load_block(q, 0, q_h, q_d, Q_HEADS, Q_BLOCK, DIM, BLOCK_D, ROTARY, PAIRS, ALIGN, DENSE)
     row = token_start(token, seq, table_b, table_s, ALIGN)
     own, other = load_factors(cos + row, sin + row, tl.arange(0, BLOCK_D), ROTARY, PAIRS, TRANSPOSE)
     _rotate_heads(
-        q + token_start(token, seq, q_b, q_s, ALIGN), q_out + token.to(tl.int64) * (Q_HEADS * DIM), q_weight,
-        own, other, q_h, q_d, eps, offset, Q_HEADS, Q_BLOCK, DIM, BLOCK_D, ROTARY, PAIRS, NORM, ALIGN, DENSE,
+        q, q_out + token.to(tl.int64) * (Q_HEADS * DIM), q_weight, q_values, q_partners, own, other, q_h, q_d,
+        eps, offset, Q_HEADS, Q_BLOCK, DIM, BLOCK_D, ROTARY, PAIRS, NORM, ALIGN, DENSE,
     )  # fmt: skip
+    k_values, k_partners = _load_block(k, 0, k_h, k_d, K_HEADS, K_BLOCK, DIM, BLOCK_D, ROTARY, PAIRS, ALIGN, DENSE)
     _rotate_heads(
-        k + token_start(token, seq, k_b, k_s, ALIGN), k_out + token.to(tl.int64) * (K_HEADS * DIM), k_weight,
-        own, other, k_h, k_d, eps, offset, K_HEADS, K_BLOCK, DIM, BLOCK_D, ROTARY, PAIRS, NORM, ALIGN, DENSE,
+        k, k_out + token.to(tl.int64) * (K_HEADS * DIM), k_weight, k_values, k_partners, own, other, k_h, k_d,
+        eps, offset, K_HEADS, K_BLOCK, DIM, BLOCK_D, ROTARY, PAIRS, NORM, ALIGN, DENSE,
     )  # fmt: skip
 
 
