@@ -34,6 +34,15 @@ def patched(**options: Any) -> Iterator[None]:
         rope_patch.revert()
 
 
+def wall_ms(run: Callable[[], object], calls: int = 1) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e3 / calls
+
+
 def wall_times(contenders: Mapping[str, Contender], rounds: int = 5, calls: int = 1) -> dict[str, dict[str, float]]:
     """Median milliseconds a call and peak GiB. Contenders take turns, because host speed drifts."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
@@ -44,13 +53,8 @@ def wall_times(contenders: Mapping[str, Contender], rounds: int = 5, calls: int 
                 # The first call under a setting pays for things that a run pays for once.
                 for _ in range(2 if round_number == 0 else 1):
                     contender.run()
-                torch.cuda.synchronize()
                 torch.cuda.reset_peak_memory_stats()
-                start = time.perf_counter()
-                for _ in range(calls):
-                    contender.run()
-                torch.cuda.synchronize()
-                times[name].append((time.perf_counter() - start) * 1e3 / calls)
+                times[name].append(wall_ms(contender.run, calls))
                 peaks[name] = torch.cuda.max_memory_allocated() / 2**30
     return {name: {"ms": statistics.median(times[name]), "peak_gib": peaks[name]} for name in contenders}
 

@@ -17,6 +17,7 @@ KERNEL_TIME = {
     "QK-norm + RoPE, trained": partial(workloads.qk_norm, 16384, trained=True),
     "Qwen3.5, trained": partial(workloads.qwen3_5_norm, 16384),
     "Vision RoPE": partial(workloads.vision, 32768),
+    "Vision RoPE, bf16 tables": partial(workloads.vision, 32768, torch.bfloat16),
     "MLA RoPE": partial(workloads.latent, 4096),
 }
 WALL_TIME = {

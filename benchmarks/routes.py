@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -10,11 +11,11 @@ from unittest import mock
 import torch
 
 from benchmarks import hub, models, packing
-from benchmarks.harness import Contender, Results, patched, wall_times
+from benchmarks.harness import Results, patched, wall_ms
 from rope_patch._integrations.transformers.vision import tower
 from rope_patch.ops import _varlen
 
-LAYERS = 8
+LAYERS, ROUNDS, LEAST_MS = 8, 2, 150
 # Frames and pixels a side, for each image or video.
 PICTURES = {
     **{f"{count} of {side:,} px": [(1, side)] * count
@@ -24,7 +25,15 @@ PICTURES = {
 }  # fmt: skip
 PACKED = ((128, 128), (16, 1024), (4, 4096), (2, 8192))
 # Rows, their length, and the most padding in a row.
-PADDED = ((32, 512, 0.5), (16, 1024, 0.5), (8, 2048, 0.02), (8, 2048, 0.5), (2, 8192, 0.02), (2, 8192, 0.5))
+PADDED = (
+    (32, 512, 0.5),
+    (16, 1024, 0.5),
+    (8, 2048, 0.02),
+    (8, 2048, 0.5),
+    (4, 4096, 0.5),
+    (2, 8192, 0.02),
+    (2, 8192, 0.5),
+)
 
 
 @contextlib.contextmanager
@@ -33,9 +42,17 @@ def forced(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
 
 
-def race(run: Callable[[], object], **settings: Any) -> Any:
+def race(run: Callable[[], object], **settings: Any) -> dict[str, float]:
+    """The best milliseconds of each. The calls are short, and a busy host moves a median more than a route does."""
     settings = {"stock": contextlib.nullcontext, "rope_patch": patched, **settings}
-    return wall_times({name: Contender(run, setting) for name, setting in settings.items()}, rounds=3)
+    best = dict.fromkeys(settings, math.inf)
+    for name, setting in [*settings.items()] * ROUNDS:
+        times: list[float] = []
+        with setting():
+            while len(times) < 2 or sum(times) < LEAST_MS:
+                times.append(wall_ms(run))
+        best[name] = min(best[name], *times)
+    return best
 
 
 def through(visual: Any, pictures: list[tuple[int, int]]) -> Callable[[], object]:
@@ -59,7 +76,7 @@ def text() -> None:
     results, model = Results("text_routes"), models.with_lora(hub.bind(models.build(models.qwen3_small(LAYERS))))
     ways = {
         "dense mask": partial(patched, skip=["varlen_packing", "varlen_padding"]),
-        "varlen": partial(forced, _varlen, "pays_for_padding", lambda rows, length: True),
+        "varlen": partial(forced, _varlen, "pays_for_padding", lambda *shape: True),
     }
     for samples, length in PACKED:
         results.add(f"packed, {samples} x {length:,}", race(packing.packed(model, samples, length), **ways))

@@ -24,7 +24,7 @@ def main() -> None:
             options = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False, "use_cache": True}
             runs[f"{title}, generate 16 tokens"] = partial(model.generate, input_ids=ids[:, :64], **options)
         for work, run in runs.items():
-            results.add(work, wall_times(hub.with_and_without(model, run)))
+            results.add(work, wall_times(hub.with_and_without(model, run), 3))
         del model, runs, run
 
 

@@ -56,8 +56,8 @@ def qwen3_5_norm(tokens: int) -> Work:
     return _normed(inputs, cos, sin, qwen3_5, qwen3_5.Qwen3_5RMSNorm, LigerRMSNormForQwen3Next, 1.0, True)[0]
 
 
-def vision(patches: int) -> Work:
-    inputs, (cos, sin) = [_random(patches, 16, 72), _random(patches, 16, 72)], _table(1, patches, 72, torch.float32)
+def vision(patches: int, tables: torch.dtype = torch.float32) -> Work:
+    inputs, (cos, sin) = [_random(patches, 16, 72), _random(patches, 16, 72)], _table(1, patches, 72, tables)
     flat_cos, flat_sin = cos[0], sin[0]
     contenders = {
         "rope_patch": lambda q, k: [x.squeeze(0) for x in ops.rope(q.unsqueeze(0), k.unsqueeze(0), cos, sin)],

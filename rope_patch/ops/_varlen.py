@@ -137,6 +137,7 @@ def head_obstacle(head_dim: int, value_dim: int) -> str | None:
     return None if fits else f"for heads of {head_dim} channels"
 
 
-def pays_for_padding(rows: int, length: int) -> bool:
+def pays_for_padding(rows: int, length: int, right_padded: bool) -> bool:
     """In a smaller batch, gathering the real tokens and putting them back takes longer than the dense mask does."""
-    return length >= 2048 and rows * length >= 16384
+    # Right padding takes a second call.
+    return length >= (4096 if right_padded else 2048) and rows * length >= 16384

@@ -46,7 +46,7 @@ def watch_varlen(monkeypatch, at_any_size=True):
     monkeypatch.setattr(torch_varlen, "varlen_attn", varlen_attn)
     monkeypatch.setattr(varlen, "hardware_obstacle", lambda device, dtype: None)
     if at_any_size:
-        monkeypatch.setattr(varlen, "pays_for_padding", lambda rows, length: True)
+        monkeypatch.setattr(varlen, "pays_for_padding", lambda *shape: True)
     return calls
 
 

@@ -30,7 +30,7 @@ def varlen_calls(monkeypatch):
 
     spy.__wrapped__ = kernels.PYTORCH_KERNEL
     monkeypatch.setattr(kernels.torch_varlen, "varlen_attn", spy)
-    monkeypatch.setattr(kernels.varlen, "pays_for_padding", lambda rows, length: True)
+    monkeypatch.setattr(kernels.varlen, "pays_for_padding", lambda *shape: True)
     return calls
 
 

@@ -112,9 +112,9 @@ def _try_varlen(
     ledger = engine.active.get(("varlen_packing" if by_samples else "varlen_padding", module.__name__))
     if ledger is None or batch.unclear is not None or not (batch.was_read or batch.collated is not None):
         return
-    if not by_samples and (batch.real is None or not _varlen.pays_for_padding(batch.rows, batch.length)):
-        return
     _, holes, right_padded = (False,) * 3 if batch.packed else batch.padding()
+    if not by_samples and (batch.real is None or not _varlen.pays_for_padding(batch.rows, batch.length, right_padded)):
+        return
     # A window counts the columns, so it is only without holes that it counts the tokens.
     if holes or (batch.real is not None and not batch.real.any()):
         return
