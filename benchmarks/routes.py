@@ -2,8 +2,9 @@
 
 import argparse
 import contextlib
-import math
-from collections.abc import Callable, Iterator
+import time
+from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -15,7 +16,7 @@ from benchmarks.harness import Results, patched, wall_ms
 from rope_patch._integrations.transformers.vision import tower
 from rope_patch.ops import _varlen
 
-LAYERS, ROUNDS, LEAST_MS = 8, 2, 150
+LAYERS, ROUNDS, LEAST_SECONDS = 8, 2, 0.15
 # Frames and pixels a side, for each image or video.
 PICTURES = {
     **{f"{count} of {side:,} px": [(1, side)] * count
@@ -36,23 +37,26 @@ PADDED = (
 )
 
 
-@contextlib.contextmanager
-def forced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    with mock.patch.object(owner, name, value), patched():
-        yield
-
-
-def race(run: Callable[[], object], **settings: Any) -> dict[str, float]:
+def race(run: Callable[[], object], **ways: Callable[[], Any]) -> dict[str, float]:
     """The best milliseconds of each. The calls are short, and a busy host moves a median more than a route does."""
-    settings = {"stock": contextlib.nullcontext, "rope_patch": patched, **settings}
-    best = dict.fromkeys(settings, math.inf)
-    for name, setting in [*settings.items()] * ROUNDS:
-        times: list[float] = []
-        with setting():
-            while len(times) < 2 or sum(times) < LEAST_MS:
-                times.append(wall_ms(run))
-        best[name] = min(best[name], *times)
-    return best
+    times = defaultdict(list)
+
+    def take_turns(settings: dict[str, Callable[[], Any]]) -> None:
+        turns, until = 0, time.perf_counter() + LEAST_SECONDS * len(settings)
+        while (turns := turns + 1) <= 2 or time.perf_counter() < until:
+            for name, setting in settings.items():
+                with setting():
+                    times[name].append(wall_ms(run))
+
+    for _ in range(ROUNDS):
+        take_turns({"stock": contextlib.nullcontext})
+        with patched():
+            take_turns({"rope_patch": contextlib.nullcontext, **ways})
+    return {name: min(each) for name, each in times.items()}
+
+
+def forced(owner: Any, name: str, value: Any) -> Callable[[], Any]:
+    return partial(mock.patch.object, owner, name, value)
 
 
 def through(visual: Any, pictures: list[tuple[int, int]]) -> Callable[[], object]:
@@ -67,7 +71,7 @@ def towers() -> None:
     large.vision_config.update({"hidden_size": 1152, "intermediate_size": 4304})
     for name, config in (("heads of 64", models.qwen3_vl(1, LAYERS)), ("heads of 72", large)):
         visual = models.build(config).model.visual
-        ways = {"all sdpa": partial(forced, tower, "LONG", 0), "all varlen": partial(forced, tower, "LONG", 2**31)}
+        ways = {"all sdpa": forced(tower, "LONG", 0), "all varlen": forced(tower, "LONG", 2**31)}
         for work, pictures in PICTURES.items():
             results.add(f"{name}, {work}", race(through(visual, pictures), **ways))
 
@@ -75,8 +79,8 @@ def towers() -> None:
 def text() -> None:
     results, model = Results("text_routes"), models.with_lora(hub.bind(models.build(models.qwen3_small(LAYERS))))
     ways = {
-        "dense mask": partial(patched, skip=["varlen_packing", "varlen_padding"]),
-        "varlen": partial(forced, _varlen, "pays_for_padding", lambda *shape: True),
+        "dense mask": forced(_varlen, "hardware_obstacle", lambda device, dtype: "to compare"),
+        "varlen": forced(_varlen, "pays_for_padding", lambda *shape: True),
     }
     for samples, length in PACKED:
         results.add(f"packed, {samples} x {length:,}", race(packing.packed(model, samples, length), **ways))

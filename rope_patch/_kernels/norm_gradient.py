@@ -13,7 +13,6 @@ from rope_patch._kernels.weight_sums import add_up
 
 # With trained weights, a program sums their gradients over this many tokens.
 _RUN = 32
-_STAGES = 3
 
 
 @triton.jit
@@ -76,7 +75,7 @@ def _run_of_tokens(
     x, grad, out, weight, cos, sin, start, count, block, seq, table_b, table_s,
     x_b, x_s, x_h, x_d, g_b, g_s, g_h, g_d, eps, offset,
     HEADS: tl.constexpr, BLOCK_H: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, ROTARY: tl.constexpr,
-    ALIGN: tl.constexpr, DENSE: tl.constexpr, STAGES: tl.constexpr,
+    ALIGN: tl.constexpr, DENSE: tl.constexpr,
 ):  # fmt: skip
     channel = _channels(BLOCK_H, BLOCK_D)
     head = block * BLOCK_H + tl.arange(0, BLOCK_H)
@@ -86,8 +85,8 @@ def _run_of_tokens(
     x += token_start(start, seq, x_b, x_s, ALIGN)
     grad += token_start(start, seq, g_b, g_s, ALIGN)
     out += start.to(tl.int64) * (HEADS * DIM)
-    # The sum holds registers, so few programs run at once. Loading tokens ahead keeps the memory busy anyway.
-    for step in tl.range(0, count, num_stages=STAGES):
+    # The sum holds registers, so few programs run at once. Loading two tokens ahead keeps the memory busy anyway.
+    for step in tl.range(0, count, num_stages=3):
         values, grads, partners = _load_block(
             x + tl.multiple_of(x_s * step, ALIGN), grad + tl.multiple_of(g_s * step, ALIGN),
             head, x_h, x_d, g_h, g_d, HEADS, DIM, BLOCK_D, ROTARY, ALIGN, DENSE,
@@ -110,7 +109,7 @@ def _norm_gradient(
     eps: tl.float32, offset: tl.float32,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, Q_BLOCK: tl.constexpr, K_BLOCK: tl.constexpr,
     DIM: tl.constexpr, BLOCK_D: tl.constexpr, ROTARY: tl.constexpr, ALIGN: tl.constexpr, DENSE: tl.constexpr,
-    BLOCKS: tl.constexpr, TRAINED: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
+    BLOCKS: tl.constexpr, TRAINED: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
     """A program serves one token; or, if TRAINED, one block of heads over a run of one row's tokens."""
     program = tl.program_id(0)
@@ -123,13 +122,13 @@ def _norm_gradient(
         if block < Q_BLOCKS:
             total = _run_of_tokens(
                 q, q_grad, q_out, q_weight, cos, sin, start, count, block, seq, table_b, table_s, q_b, q_s, q_h, q_d,
-                qg_b, qg_s, qg_h, qg_d, eps, offset, Q_HEADS, Q_BLOCK, DIM, BLOCK_D, ROTARY, ALIGN, DENSE, STAGES,
+                qg_b, qg_s, qg_h, qg_d, eps, offset, Q_HEADS, Q_BLOCK, DIM, BLOCK_D, ROTARY, ALIGN, DENSE,
             )  # fmt: skip
         else:
             total = _run_of_tokens(
                 k, k_grad, k_out, k_weight, cos, sin, start, count, block - Q_BLOCKS, seq, table_b, table_s,
                 k_b, k_s, k_h, k_d, kg_b, kg_s, kg_h, kg_d, eps, offset,
-                K_HEADS, K_BLOCK, DIM, BLOCK_D, ROTARY, ALIGN, DENSE, STAGES,
+                K_HEADS, K_BLOCK, DIM, BLOCK_D, ROTARY, ALIGN, DENSE,
             )  # fmt: skip
         channel = tl.arange(0, BLOCK_D)
         tl.store(weight_sums + (block * runs + run).to(tl.int64) * DIM + channel, total, mask=channel < DIM)
@@ -168,7 +167,7 @@ def norm_gradients(
         programs,
         (q, k, *grads, q_out, k_out, cos, sin, *weights, sums),
         (runs, *plan.scalars, eps, offset),
-        (*plan.constants, plan.blocks, trained, _RUN, _STAGES),
+        (*plan.constants, plan.blocks, trained, _RUN),
         plan.warps,
     )
     q_sum, k_sum = add_up(sums, runs * plan.q_blocks, weights) if trained else (None, None)

@@ -13,7 +13,7 @@ Kind = Literal["rope", "norm", "frozen", "trained"]
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 # The most elements in a block of heads, and the most warps for it. Both were measured on an H100 and an H200.
-_TILES = {"rope": (2048, 4), "norm": (4096, 4), "frozen": (512, 2), "trained": (512, 2)}
+_TILES = {"rope": (2048, 4), "norm": (4096, 4), "frozen": (512, 2), "trained": (1024, 2)}
 
 
 class Plan(NamedTuple):
