@@ -1,4 +1,4 @@
-"""LoRA steps on packed, padded and plain text, at Qwen3-0.6B's shape under sdpa."""
+"""LoRA steps on packed and plain text, at Qwen3-0.6B's shape under sdpa."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,36 +22,21 @@ def packed(model: Any, samples: int, length: int = 1024) -> Callable[[], None]:
     return step(model, 1, samples * length, position_ids=torch.arange(length, device="cuda").repeat(samples)[None])
 
 
-def padded(model: Any, rows: int, length: int, most_padding: float) -> Callable[[], None]:
-    """Prompts padded on the left and completions on the right, as in GRPO."""
-    columns = torch.arange(length, device="cuda")
-    padding = torch.linspace(0, most_padding * length, rows, device="cuda")[:, None]
-    mask = (columns >= padding / 4) & (columns < length - padding * 3 / 4)
-    return step(model, rows, length, attention_mask=mask.long())
-
-
 def main() -> None:
     results, model = Results("packing"), models.with_lora(hub.bind(models.build(models.qwen3_small())))
-
-    def beside(run: Callable[[], None]) -> dict[str, Contender]:
-        without = partial(patched, skip=BOUNDARY_PATCHES)
-        return {
-            "rope_patch, kernels only": Contender(run, without),
-            "rope_patch": Contender(run, patched),
-        }
-
     run = packed(model, 16)
     results.add("packed, 16 x 1,024", wall_times({"stock": Contender(run), "rope_patch": Contender(run, patched)}, 3))
     for samples in (8, 32):
         results.add(
             f"packed, {samples} x 1,024", wall_times({"rope_patch": Contender(packed(model, samples), patched)}, 2)
         )
-    for rows, length, most in ((8, 2048, 0.5), (8, 2048, 0.02), (16, 1024, 0.5)):
-        work = f"padded, {rows} x {length:,}, {most / 2:.0%} padding"
-        results.add(work, wall_times(beside(padded(model, rows, length, most)), 3))
     ones = torch.ones(4, 2048, dtype=torch.long, device="cuda")
     plain = step(model, 4, 2048, attention_mask=ones, position_ids=ones.cumsum(1) - 1)
-    results.add("neither, 4 x 2,048, with a mask and position ids", wall_times(beside(plain), 21))
+    contenders = {
+        "rope_patch, kernels only": Contender(plain, partial(patched, skip=BOUNDARY_PATCHES)),
+        "rope_patch": Contender(plain, patched),
+    }
+    results.add("neither, 4 x 2,048, with a mask and position ids", wall_times(contenders, 21))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ import itertools
 import json
 import re
 import statistics
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,18 +33,23 @@ HEADLINE = {
 SUMMARY = {
     "GRPO update, Qwen3-VL-8B, 1,024 px images": ("trainers", "GRPO, 1,024 px, one micro-batch"),
     "The same with 512 px, in two micro-batches": ("trainers", "GRPO, 512 px, two micro-batches"),
-    "A whole GRPO step, with `generate`": ("trainers", "GRPO, 1,024 px, two micro-batches, with generation"),
     "DPO, Qwen3-VL-8B, 1,024 px images": ("trainers", "DPO, 1,024 px, 8 pairs"),
     "SFT, Qwen3-VL-2B, images packed and not padded": ("image_packing", "Qwen3-VL-2B, 96 samples"),
+    "LoRA step, Qwen3-0.6B, packed, logits for one token": ("packing", "packed, 16 x 1,024"),
+    "LoRA step, Qwen2.5-VL-3B, 8 images": ("vision", "Qwen2.5-VL-3B, LoRA step, 8 images"),
     "SFT, 12 layers of Llama-3.1-8B, 64% padding": ("trainers", "SFT, 64% padding"),
     "SFT, the same model, no padding": ("trainers", "SFT, nothing to save"),
 }
 SUMMARY_BASELINE = (
-    "Times are in ms, with peak memory. Stock is transformers {transformers} with TRL {trl} and torch {torch},\n"
-    "under sdpa on one {gpu}. The models have LoRA, and random weights in bf16."
+    "Times are in ms, with peak memory. Stock is transformers {transformers} with TRL {trl} and torch {torch}, under\n"
+    "sdpa on one {gpu}. Liger's layers stand in for the hub kernels that it binds, with and without the plugin.\n"
+    "The models have LoRA, and random weights in bf16. GRPO's rows leave out generation."
 )
 # The tables that begin with a column of gains, and whom these are over.
 BASELINES = {"summary": "stock", "trainers": "stock", "unsloth_grpo": "unsloth", "image_packing": "stock"}
+# Where each card's results lie.
+CARDS = {"H100": "", "H200": "h200/"}
+SWEEPS = {"Towers": "tower_routes", "Packed and padded text": "text_routes"}
 
 
 def load(name: str, part: str = "rows") -> dict[str, Any]:
@@ -84,8 +91,43 @@ def summary_rows() -> dict[str, Any]:
     return {title: {name: row[name] for name in ("stock", "rope_patch")} for title, row in rows.items()}
 
 
+def by_card(name: str, over: str, under: str, form: str) -> dict[str, Any]:
+    cards = {card: load(folder + name) for card, folder in CARDS.items()}
+    return {
+        work: {card: form.format(rows[work][over] / rows[work][under]) for card, rows in cards.items()}
+        for work in load(name)
+    }
+
+
+def sweep_rows() -> dict[str, Any]:
+    def row(points: list[dict[str, float]]) -> dict[str, str]:
+        gains = sorted(point["stock"] / point["rope_patch"] for point in points)
+        behind = [point["rope_patch"] / min(point.values()) - 1 for point in points]
+        return {
+            "points": str(len(points)),
+            "over stock: least, median, most": f"{gains[0]:.2f}×, {statistics.median(gains):.2f}×, {gains[-1]:.2f}×",
+            "within 5% of the best": str(sum(each <= 0.05 for each in behind)),
+            "farthest from it": f"{max(behind):.1%}",
+        }
+
+    return {
+        f"{title}, {card}": row(list(load(folder + name).values()))
+        for card, folder in CARDS.items()
+        for title, name in SWEEPS.items()
+    }
+
+
+WORKED_OUT: dict[str, Callable[[], dict[str, Any]]] = {
+    "summary": summary_rows,
+    "convergence": convergence_rows,
+    "sweeps": sweep_rows,
+    "over_floor": partial(by_card, "kernels", "rope_patch", "floor", "{:.3f}"),
+    "hybrids": partial(by_card, "hybrids", "stock", "rope_patch", "{:.2f}×"),
+}
+
+
 def table(name: str) -> str:
-    rows = convergence_rows() if name == "convergence" else summary_rows() if name == "summary" else load(name)
+    rows = WORKED_OUT[name]() if name in WORKED_OUT else load(name)
     if baseline := BASELINES.get(name):
         rows = {
             work: {f"over {baseline}": f"{row[baseline]['ms'] / row['rope_patch']['ms']:.2f}×", **row}

@@ -66,6 +66,14 @@ def through(visual: Any, pictures: list[tuple[int, int]]) -> Callable[[], object
     return torch.no_grad()(lambda: visual(pixels, grids))
 
 
+def padded(model: Any, rows: int, length: int, most_padding: float) -> Callable[[], None]:
+    """Prompts padded on the left and completions on the right, as in GRPO."""
+    columns = torch.arange(length, device="cuda")
+    padding = torch.linspace(0, most_padding * length, rows, device="cuda")[:, None]
+    mask = (columns >= padding / 4) & (columns < length - padding * 3 / 4)
+    return packing.step(model, rows, length, attention_mask=mask.long())
+
+
 def towers() -> None:
     results, large = Results("tower_routes"), models.qwen3_vl(1, LAYERS)
     large.vision_config.update({"hidden_size": 1152, "intermediate_size": 4304})
@@ -86,7 +94,7 @@ def text() -> None:
         results.add(f"packed, {samples} x {length:,}", race(packing.packed(model, samples, length), **ways))
     for rows, length, most in PADDED:
         work = f"padded, {rows} x {length:,}, {most / 2:.0%} padding"
-        results.add(work, race(packing.padded(model, rows, length, most), **ways))
+        results.add(work, race(padded(model, rows, length, most), **ways))
 
 
 def hybrids() -> None:

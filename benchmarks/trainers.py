@@ -22,7 +22,7 @@ UNEVEN = [2048, 1650, 1300, 1100, 900, 800, 700, 600, 520, 460, 400, 350, 300, 2
 
 
 class InTurns(training.Clock):
-    """Each step is another contender's. The first round warms up."""
+    """Each step is another contender's. The first round warms up, since cuDNN plans each new length once for all."""
 
     def __init__(self, trainer: Any, contenders: Mapping[str, Callable[[], Any]], whole: bool) -> None:
         super().__init__(trainer)
@@ -43,7 +43,6 @@ class InTurns(training.Clock):
 def race(
     build: Callable[..., Any], contenders: Mapping[str, Callable[[], Any]], rounds: int, whole: bool = False
 ) -> Any:
-    """With no rounds, the one that would warm up is the result."""
     trainer = build(steps=(rounds + 1) * len(contenders))
     clock = InTurns(trainer, contenders, whole)
     trainer.train()
@@ -51,7 +50,7 @@ def race(
     for module in (trainer.model, trainer.model.get_base_model()):
         vars(module).pop("forward", None)
     return {
-        name: {key: statistics.median(each[key] for each in readings[-max(rounds, 1) :]) for key in readings[0]}
+        name: {key: statistics.median(each[key] for each in readings[1:]) for key in readings[0]}
         for name, readings in clock.readings.items()
     }
 
@@ -96,7 +95,7 @@ def images(results: Results, rounds: int, parts: list[str]) -> None:
         build, pair = partial(training.grpo, model, processor, 1024, 2, generates=150), ("stock", "rope_patch")
         results.add(
             "GRPO, 1,024 px, two micro-batches, with generation",
-            race(build, {name: contenders[name] for name in pair}, 0, whole=True),
+            race(build, {name: contenders[name] for name in pair}, 1, whole=True),
         )
 
 
@@ -116,7 +115,7 @@ def memory(results: Results) -> None:
 def main() -> None:
     parser, everything = argparse.ArgumentParser(description=__doc__), ["grpo", "dpo", "generation", "sft", "memory"]
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1)
     options, results = parser.parse_args(), Results("trainers")
     if {"grpo", "dpo", "generation"}.intersection(options.only):
         images(results, options.rounds, options.only)

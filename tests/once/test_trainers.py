@@ -93,7 +93,7 @@ def plain(folder, family, common, side="right", trainer=transformers.Trainer, **
 TRAINERS = {"grpo": online("GRPO"), "rloo": online("RLOO"), "dpo": dpo, "kto": kto, "sft": sft, "plain": plain}
 
 
-def train(folder, kind, family, skip, lora=False, config=None, **options):
+def train(folder, kind, family, skip, lora=False, config=None, reference_scale=1.0, **options):
     let_old_trl_import()
     rope_patch.revert()
     rope_patch.apply(strict=True, skip=skip)
@@ -111,6 +111,8 @@ def train(folder, kind, family, skip, lora=False, config=None, **options):
         common["peft_config"] = peft.LoraConfig(target_modules=["q_proj", "down_proj", "qkv"], init_lora_weights=False)
     torch.manual_seed(0)
     trainer, before = TRAINERS[kind](str(folder), family, common, **options), _savings.tokens.copy()
+    if (reference := getattr(trainer, "ref_model", None)) is not None:
+        reference.get_output_embeddings().weight.data *= reference_scale
     start = {name: weight.detach().clone() for name, weight in trainer.model.named_parameters() if weight.requires_grad}
     trainer.train()
     moved = torch.cat(
@@ -193,7 +195,8 @@ def test_the_padding_that_trl_adds_on_hopper_is_dropped_too(kind, tmp_path):
 @pytest.mark.parametrize("family", families("qwen3_moe"))
 def test_a_balancing_loss(kind, family, tmp_path):
     config = {"num_experts": 4, "output_router_logits": kind != "grpo", "router_aux_loss_coef": 0.5}
-    assert assert_the_same_run(tmp_path, kind, family, config=config)
+    # Against an equal reference, DPO's first margins are zero or one rounding off it, and it logs their signs.
+    assert assert_the_same_run(tmp_path, kind, family, config=config, reference_scale=0.9)
     assert kind != "grpo" or "for a balancing loss" in notes("grouped_completions")
 
 
