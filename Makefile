@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 # The longest first, since they run two at a time.
-STACKS := tf-5.5 tf-4.57 unsloth-2026.4 unsloth-2026.10 tf-5.17 unsloth-2025.8 torch-2.11 tf-5.3 peers deepspeed
+STACKS := tf-5.5 tf-4.57 unsloth-2026.4 unsloth-2026.10 tf-5.17 unsloth-2025.8 torch-2.11 tf-5.3 peers deepspeed triton-3.3
 WORKERS := 2
 
 .PHONY: install demo test test-slow lint census test-videos test-stacks test-rest benchmark
@@ -59,6 +59,7 @@ endif
 test-on-%: SELECTION = -m stacks
 test-on-tf-5.3: SELECTION = -m stacks tests/test_catalogue.py tests/boundaries
 test-on-torch-2.11: SELECTION = tests/boundaries/test_compile.py -k real_operator
+test-on-triton-3.3: SELECTION = tests/ops/test_builds.py
 test-on-peers: SELECTION = tests/test_catalogue.py tests/peers
 test-on-deepspeed: SELECTION = tests/distributed -k zero3
 test-on-unsloth-%: SELECTION = tests/unsloth

@@ -85,13 +85,14 @@ def _run_of_tokens(
     x += token_start(start, seq, x_b, x_s, ALIGN)
     grad += token_start(start, seq, g_b, g_s, ALIGN)
     out += start.to(tl.int64) * (HEADS * DIM)
+    # Not `multiple_of`: Triton 3.3 loses such a hint in the loop's first steps, and then fails to compile.
+    x_s, g_s, table_s = x_s // ALIGN * ALIGN, g_s // ALIGN * ALIGN, table_s // ALIGN * ALIGN
     # The sum holds registers, so few programs run at once. Loading two tokens ahead keeps the memory busy anyway.
     for step in tl.range(0, count, num_stages=3):
         values, grads, partners = _load_block(
-            x + tl.multiple_of(x_s * step, ALIGN), grad + tl.multiple_of(g_s * step, ALIGN),
-            head, x_h, x_d, g_h, g_d, HEADS, DIM, BLOCK_D, ROTARY, ALIGN, DENSE,
-        )  # fmt: skip
-        row = first_row + tl.multiple_of(table_s * step, ALIGN)
+            x + x_s * step, grad + g_s * step, head, x_h, x_d, g_h, g_d, HEADS, DIM, BLOCK_D, ROTARY, ALIGN, DENSE
+        )
+        row = first_row + table_s * step
         own, other = load_factors(cos + row, sin + row, channel, ROTARY, False, True)
         rows = out + step * (HEADS * DIM)
         total += _store_gradient(rows, head, values, grads * own + partners * other, scale, eps, HEADS, DIM)
