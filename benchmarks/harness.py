@@ -74,10 +74,12 @@ def kernel_us(run: Callable[[], object], calls: int = 10) -> float:
 class Results:
     """Prints each row as it is measured and keeps `results/<name>.json` up to date."""
 
-    def __init__(self, name: str, digits: int = 4) -> None:
+    def __init__(self, name: str, digits: int = 4, in_part: bool = False) -> None:
+        """A run `in_part` keeps the file's other rows, if they are of the same set-up."""
         self.path, self.digits = RESULTS / f"{name}.json", digits
         self.setup = {"gpu": torch.cuda.get_device_name(), **_versions()}
-        self.rows: dict[str, Any] = {}
+        before = json.loads(self.path.read_text()) if in_part and self.path.exists() else None
+        self.rows: dict[str, Any] = before["rows"] if before and before["setup"].items() >= self.setup.items() else {}
 
     def add(self, work: str, figures: Mapping[str, Any]) -> None:
         rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.{self.digits}g}"))

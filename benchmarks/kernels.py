@@ -49,7 +49,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=[*KERNEL_TIME, *WALL_TIME, DECODE], help="time just these rows")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
     arguments = parser.parse_args()
-    kernel_times, short_inputs, rate = Results("kernels"), Results("short_inputs"), copy_bytes_per_us()
+    kernel_times, short_inputs = (Results(name, in_part=bool(arguments.only)) for name in ("kernels", "short_inputs"))
+    rate = copy_bytes_per_us()
     kernel_times.setup["copy_tb_per_s"] = f"{rate / 1e6:.2f}"
     for title, build in (KERNEL_TIME | WALL_TIME).items():
         if arguments.only and title not in arguments.only:

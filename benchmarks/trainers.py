@@ -116,7 +116,8 @@ def main() -> None:
     parser, everything = argparse.ArgumentParser(description=__doc__), ["grpo", "dpo", "generation", "sft", "memory"]
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--rounds", type=int, default=1)
-    options, results = parser.parse_args(), Results("trainers")
+    options = parser.parse_args()
+    results = Results("trainers", in_part=options.only != everything)
     if {"grpo", "dpo", "generation"}.intersection(options.only):
         images(results, options.rounds, options.only)
     if "sft" in options.only:

@@ -58,10 +58,14 @@ def test_padded_rows_equal_stock_at_the_padding_too(family, config, mask, calls,
     assert rope_patch.status().repairs == {}
 
 
-@pytest.mark.parametrize(("rows", "length", "calls"), [(8, 64, 0), (1, 2048, 0), (8, 2048, 1)])
-def test_only_large_padded_batches_take_the_kernel(rows, length, calls, monkeypatch):
+@pytest.mark.parametrize(
+    ("rows", "length", "side", "calls"),
+    [(8, 64, "left", 0), (1, 2048, "left", 0), (8, 2048, "left", 1), (8, 2048, "right", 0), (4, 4096, "right", 2)],
+)
+def test_only_large_padded_batches_take_the_kernel(rows, length, side, calls, monkeypatch):
     model, seen = model_for("llama", num_hidden_layers=1), watch_varlen(monkeypatch, at_any_size=False)
     mask = (torch.arange(length, device=DEVICE) >= length - 5).long().expand(rows, -1)
+    mask = mask.flip(1) if side == "right" else mask
     rope_patch.apply(strict=True)
     with torch.no_grad():
         model(mask, attention_mask=mask, position_ids=mask.cumsum(1))

@@ -108,6 +108,16 @@ def test_awkward_counts_of_tokens_and_heads(triton_backend, trained):
     check_mla((1, 2), 131, 8, 16, 8, trained)
 
 
+@pytest.mark.parametrize(("q_rows", "k_rows"), [(2500, 1030), (1024, 1), (3, 0)])
+def test_the_weights_gradients_are_added_up_over_many_runs(triton_backend, q_rows, k_rows):
+    from rope_patch._kernels.weight_sums import add_up
+
+    sums = torch.randint(-9, 9, (q_rows + k_rows, 12), generator=torch.Generator().manual_seed(0)).float().to(DEVICE)
+    weights = (sums.new_ones(12), sums.new_ones(12, dtype=torch.float16))
+    q_sum, k_sum = add_up(sums, q_rows, weights)
+    assert torch.equal(q_sum, sums[:q_rows].sum(0)) and torch.equal(k_sum, sums[q_rows:].sum(0).half())
+
+
 @pytest.mark.parametrize("shape", [(0, 3, 2), (2, 0, 2), (2, 3, 0)])
 def test_empty_inputs(backend, shape):
     q, k, tables = tensor((*shape, 8)), tensor((*shape, 8)), table(1, shape[1], 8)
