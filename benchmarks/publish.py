@@ -1,6 +1,5 @@
 """Rewrites the published tables and charts from the files in results/. Needs no GPU."""
 
-import itertools
 import json
 import re
 import statistics
@@ -61,9 +60,7 @@ def convergence() -> dict[str, Any]:
 
 
 def gaps(runs: dict[str, Any], name: str) -> list[float]:
-    """For as long as the run under sdpa has a loss: Trainer logs one that is not finite as 0."""
-    pairs = zip(runs[name]["loss"], runs["stock, sdpa"]["loss"], strict=True)
-    return [abs(a - b) for a, b in itertools.takewhile(lambda pair: pair[1], pairs)]
+    return [abs(a - b) for a, b in zip(runs[name]["loss"], runs["stock, sdpa"]["loss"], strict=True)]
 
 
 def convergence_rows() -> dict[str, Any]:

@@ -16,7 +16,7 @@ from benchmarks.harness import Results, patched, wall_ms
 from rope_patch._integrations.transformers.vision import tower
 from rope_patch.ops import _varlen
 
-LAYERS, ROUNDS, LEAST_SECONDS = 8, 2, 0.15
+LAYERS, ROUNDS, LEAST_SECONDS = 8, 2, 0.3
 # Frames and pixels a side, for each image or video.
 PICTURES = {
     **{f"{count} of {side:,} px": [(1, side)] * count

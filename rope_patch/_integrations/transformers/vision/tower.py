@@ -22,7 +22,7 @@ from rope_patch._tracing import is_traced
 from rope_patch.ops import _varlen
 
 # From this many patches on, sdpa's faster kernel gains more than a call of its own costs. See benchmarks/routes.py.
-LONG = 3072
+LONG = 2048
 
 # Every layer of a pass is handed the same one or two tensors of boundaries, so each is looked at once.
 _on_host: Any = WeakIdKeyDictionary()
