@@ -31,7 +31,7 @@ def save(folder: str) -> None:
 
 
 def serve(folder: str, plugin: bool) -> None:
-    """Answer each line of input with one step's figures. The first step, which compiles, needs none."""
+    """Answer each line of input with one step's figures. The first line says that the checkpoint is saved."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     os.environ["UNSLOTH_COMPILE_LOCATION"] = f"{folder}/{plugin}/unsloth_compiled_cache"
@@ -47,11 +47,16 @@ def serve(folder: str, plugin: bool) -> None:
             torch.cuda.empty_cache()
             control.should_training_stop = not sys.stdin.readline()
 
+    sys.stdin.readline()
     model, processor = unsloth.FastVisionModel.from_pretrained(folder, dtype=torch.bfloat16, load_in_4bit=False)
     model = unsloth.FastVisionModel.get_peft_model(model, r=16, finetune_vision_layers=False)
     trainer = training.grpo(model, processor, 1024, micro_batches=1, steps=20)
     OnRequest(trainer)
     trainer.train()
+
+
+def take_turns(workers: dict[str, Any]) -> dict[str, Any]:
+    return {name: json.loads(unsloth_step.ask(worker, "step")) for name, worker in workers.items()}
 
 
 def main() -> None:
@@ -60,28 +65,28 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        unsloth_step.start(options.path, f"from benchmarks.unsloth_grpo import save; save({folder!r})").wait()
         workers = {
             name: unsloth_step.start(
                 options.path, f"from benchmarks.unsloth_grpo import serve; serve({folder!r}, {plugin})"
             )
             for name, plugin in (("unsloth", False), ("rope_patch", True))
         }
+        unsloth_step.start(options.path, f"from benchmarks.unsloth_grpo import save; save({folder!r})").wait()
+        for worker in workers.values():
+            print("saved", file=worker.stdin, flush=True)
         if not all(unsloth_step.is_ready(worker, time.monotonic() + 900) for worker in workers.values()):
             raise SystemExit("a contender failed, or did not warm up in time")
         print("warm", flush=True)
         # One more round warms up, since the second step may compile again.
-        rounds = [
-            {name: json.loads(unsloth_step.ask(worker, "step")) for name, worker in workers.items()}
-            for _ in range(options.rounds + 1)
-        ][1:]
-        figures = {
-            name: {key: statistics.median(each[name][key] for each in rounds) for key in ("ms", "peak_gib")}
-            for name in workers
-        }
-        Results("unsloth_grpo").add(
-            f"{Path(options.path.split(os.pathsep)[0]).name}, 1,024 px, one micro-batch", figures
-        )
+        take_turns(workers)
+        results, rounds = Results("unsloth_grpo"), []
+        for _ in range(options.rounds):
+            rounds.append(take_turns(workers))
+            figures = {
+                name: {key: statistics.median(each[name][key] for each in rounds) for key in ("ms", "peak_gib")}
+                for name in workers
+            }
+            results.add(f"{Path(options.path.split(os.pathsep)[0]).name}, 1,024 px, one micro-batch", figures)
         for worker in workers.values():
             worker.communicate()
 
