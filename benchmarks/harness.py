@@ -5,7 +5,7 @@ import json
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -16,6 +16,7 @@ import torch
 import rope_patch
 
 RESULTS = Path(os.environ.get("BENCHMARK_RESULTS", Path(__file__).parent / "results"))
+PACKAGES = ("torch", "triton", "transformers", "trl", "peft", "liger_kernel", "unsloth", "megatron_core")
 
 
 @dataclass
@@ -74,10 +75,10 @@ def kernel_us(run: Callable[[], object], calls: int = 10) -> float:
 class Results:
     """Prints each row as it is measured and keeps `results/<name>.json` up to date."""
 
-    def __init__(self, name: str, digits: int = 4, in_part: bool = False) -> None:
+    def __init__(self, name: str, digits: int = 4, in_part: bool = False, packages: Iterable[str] = PACKAGES) -> None:
         """A run `in_part` keeps the file's other rows, if they are of the same set-up."""
         self.path, self.digits = RESULTS / f"{name}.json", digits
-        self.setup = {"gpu": torch.cuda.get_device_name(), **_versions()}
+        self.setup = {"gpu": torch.cuda.get_device_name(), **_versions(packages)}
         before = json.loads(self.path.read_text()) if in_part and self.path.exists() else None
         self.rows: dict[str, Any] = before["rows"] if before and before["setup"].items() >= self.setup.items() else {}
 
@@ -91,9 +92,9 @@ class Results:
         self.path.write_text(f'{{"setup": {json.dumps(self.setup)},\n "rows": {{\n{rows}\n}}}}\n')
 
 
-def _versions() -> dict[str, str]:
+def _versions(packages: Iterable[str]) -> dict[str, str]:
     found = {}
-    for package in ("torch", "triton", "transformers", "trl", "peft", "liger_kernel", "unsloth", "megatron_core"):
+    for package in packages:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found

@@ -79,7 +79,7 @@ def main() -> None:
         print("warm", flush=True)
         # One more round warms up, since the second step may compile again.
         take_turns(workers)
-        results, rounds = Results("unsloth_grpo"), []
+        results, rounds = Results("unsloth_grpo", packages=unsloth_step.SHARED), []
         for _ in range(options.rounds):
             rounds.append(take_turns(workers))
             figures = {

@@ -32,6 +32,8 @@ TEXT = {
 TOWER = {"hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16, "depth": 6, "initializer_range": 0.02}
 # Rows, tokens in a row, and the side in tokens of each row's image.
 WORK = {"8 x 2048": (8, 2048, 24), "2 x 512": (2, 512, 16)}
+# A worker takes its other packages from its own stack, which each row names.
+SHARED = ("torch", "triton")
 QUIET = ("HF_HUB_OFFLINE", "UNSLOTH_DISABLE_STATISTICS", "UNSLOTH_DISABLE_AUTO_UPDATES")
 
 
@@ -134,7 +136,7 @@ def main() -> None:
             print(f"{case}: failed, or did not warm up in time", flush=True)
             for worker in pairs.pop(case):
                 worker.kill()
-    results = Results("unsloth_step")
+    results = Results("unsloth_step", packages=SHARED)
     for case, pair in pairs.items():
         path, _, family = case.rpartition(":")
         for work in WORK:
