@@ -7,13 +7,13 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import rope_patch
+from rope_patch._tested import installed
 
 RESULTS = Path(os.environ.get("BENCHMARK_RESULTS", Path(__file__).parent / "results"))
 PACKAGES = ("torch", "triton", "transformers", "trl", "peft", "liger_kernel", "unsloth", "megatron_core")
@@ -78,7 +78,7 @@ class Results:
     def __init__(self, name: str, digits: int = 4, in_part: bool = False, packages: Iterable[str] = PACKAGES) -> None:
         """A run `in_part` keeps the file's other rows, if they are of the same set-up."""
         self.path, self.digits = RESULTS / f"{name}.json", digits
-        self.setup = {"gpu": torch.cuda.get_device_name(), **_versions(packages)}
+        self.setup = {"gpu": torch.cuda.get_device_name(), **installed(packages)}
         before = json.loads(self.path.read_text()) if in_part and self.path.exists() else None
         self.rows: dict[str, Any] = before["rows"] if before and before["setup"].items() >= self.setup.items() else {}
 
@@ -90,11 +90,3 @@ class Results:
         # One line for each row keeps a rerun's diff readable.
         rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in self.rows.items())
         self.path.write_text(f'{{"setup": {json.dumps(self.setup)},\n "rows": {{\n{rows}\n}}}}\n')
-
-
-def _versions(packages: Iterable[str]) -> dict[str, str]:
-    found = {}
-    for package in packages:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    return found

@@ -55,10 +55,6 @@ def serve(folder: str, plugin: bool) -> None:
     trainer.train()
 
 
-def take_turns(workers: dict[str, Any]) -> dict[str, Any]:
-    return {name: json.loads(unsloth_step.ask(worker, "step")) for name, worker in workers.items()}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("path", help="a PYTHONPATH that holds Unsloth")
@@ -78,15 +74,17 @@ def main() -> None:
             raise SystemExit("a contender failed, or did not warm up in time")
         print("warm", flush=True)
         # One more round warms up, since the second step may compile again.
-        take_turns(workers)
-        results, rounds = Results("unsloth_grpo", packages=unsloth_step.SHARED), []
-        for _ in range(options.rounds):
-            rounds.append(take_turns(workers))
-            figures = {
-                name: {key: statistics.median(each[name][key] for each in rounds) for key in ("ms", "peak_gib")}
-                for name in workers
-            }
-            results.add(f"{Path(options.path.split(os.pathsep)[0]).name}, 1,024 px, one micro-batch", figures)
+        rounds = [
+            {name: json.loads(unsloth_step.ask(worker, "step")) for name, worker in workers.items()}
+            for _ in range(options.rounds + 1)
+        ][1:]
+        figures = {
+            name: {key: statistics.median(each[name][key] for each in rounds) for key in ("ms", "peak_gib")}
+            for name in workers
+        }
+        Results("unsloth_grpo", packages=unsloth_step.SHARED).add(
+            f"{Path(options.path.split(os.pathsep)[0]).name}, 1,024 px, one micro-batch", figures
+        )
         for worker in workers.values():
             worker.communicate()
 
