@@ -8,7 +8,7 @@ import torch
 
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations.unsloth import causal, fast_models, kernels, loading, positions, rows, tables, trainer
-from rope_patch._integrations.unsloth.takeover import adapt, install_loader, install_packing
+from rope_patch._integrations.unsloth.takeover import adapt, install_import_fixes, install_loader, install_packing
 from rope_patch._patching import Patch
 from rope_patch._registry import Family, with_vision
 
@@ -21,6 +21,7 @@ _FAST = ("llama", "mistral", "qwen2", "qwen3")
 def patches(families: Collection[Family]) -> Iterator[Patch]:
     yield Patch("unsloth_rotary_table", "unsloth.models.llama", fast_models.install_shared, serves=frozenset(_FAST))
     yield Patch("unsloth_loader", "unsloth.models.loader", install_loader)
+    yield Patch("config_keys", "unsloth.import_fixes", install_import_fixes)
     yield Patch("trl_vision", "unsloth", trainer.install, serves=with_vision(families))
     yield Patch("packing", "unsloth", install_packing)
     for family in families:

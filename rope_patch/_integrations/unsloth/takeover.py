@@ -17,7 +17,7 @@ from rope_patch._integrations import neighbours
 from rope_patch._integrations.transformers.vision import generation
 from rope_patch._integrations.transformers.vision.rules import rules_of
 from rope_patch._integrations.unsloth import trainer
-from rope_patch._patching import Ledger, Patch, require
+from rope_patch._patching import Ledger, NotNeeded, Patch, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function, Site
 from rope_patch._patching.patch import COPIES
@@ -27,6 +27,13 @@ from rope_patch._registry import Family
 def install_loader(loader: ModuleType, ledger: Ledger) -> None:
     for name in ("FastLlamaModel", "FastModel"):
         ledger.wrap(require(loader, name), "from_pretrained", _on_stock_classes)
+
+
+def install_import_fixes(fixes: ModuleType, ledger: Ledger) -> None:
+    """Unsloth mends a fault only if its probe finds it. Its repair reaches more configs than ours, and outlasts it."""
+    if not hasattr(fixes, name := "fix_transformers_rope_scaling_drops_theta"):
+        raise NotNeeded("this Unsloth does not probe how configs keep rope_theta")
+    ledger.wrap(fixes, name, engine.standing_aside())
 
 
 def install_packing(unsloth: ModuleType, ledger: Ledger) -> None:
