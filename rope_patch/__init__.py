@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from rope_patch._callback import RopePatchCallback
     from rope_patch._check import check
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 __all__ = [
     "RopePatchCallback",
     "RopePatchError",
