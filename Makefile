@@ -5,7 +5,7 @@ READY := .venv/ready
 STACKS := tf-5.5 tf-4.57 unsloth-2026.4 unsloth-2026.10 tf-5.17 unsloth-2025.8 torch-2.11 tf-5.3 peers deepspeed triton-3.3
 WORKERS := 2
 
-.PHONY: install demo test test-slow lint census test-videos test-stacks test-rest benchmark
+.PHONY: install demo test test-slow lint sweep test-videos test-stacks test-rest benchmark
 .PRECIOUS: .stacks/%/ready
 
 install: $(READY) $(STACKS:%=.stacks/%/ready) .stacks/ffmpeg/lib
@@ -14,18 +14,18 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m 'not census and not slow'
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m 'not sweep and not slow'
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m 'slow and not census'
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m 'slow and not sweep'
 
 # Every architecture, of which `make test` tries a sample, and a real checkpoint.
-census: $(READY)
-	$(BIN)/pytest -q -n $(WORKERS) tests/census -m census
+sweep: $(READY)
+	$(BIN)/pytest -q -n $(WORKERS) tests/models -m sweep
 
 # The tests of video files, which `make test` skips where the system has no FFmpeg.
 test-videos: $(READY) .stacks/ffmpeg/lib
-	LD_LIBRARY_PATH=$(abspath .stacks/ffmpeg/lib) $(BIN)/pytest -q tests/trainers/test_media.py -k video_files
+	LD_LIBRARY_PATH=$(abspath .stacks/ffmpeg/lib) $(BIN)/pytest -q tests/integrations/trl/test_media.py -k video_files
 
 .stacks/ffmpeg/lib:
 	micromamba create --quiet --yes --prefix $(abspath .stacks/ffmpeg) --channel conda-forge ffmpeg
@@ -50,19 +50,24 @@ test-stacks: $(READY)
 	$(MAKE) --jobs 2 --keep-going --output-sync $(STACKS:%=test-on-%)
 
 # All but `test`, for `make --jobs 2 WORKERS=0`. To fit CI's time, the two releases in the middle repeat less here.
-test-rest: test-slow $(STACKS:%=test-on-%) census lint test-videos
+test-rest: test-slow $(STACKS:%=test-on-%) sweep lint test-videos
 ifeq ($(MAKECMDGOALS),test-rest)
 test-on-tf-5.5: SELECTION = -m 'stacks and not slow'
-test-on-tf-5.17: SELECTION = -m 'stacks and not slow' --ignore tests/models --ignore tests/never_worse --ignore tests/once
+test-on-tf-5.17: SELECTION = -m 'stacks and not slow' --ignore tests/integrations/transformers \
+	--ignore-glob '*/test_unusual_calls.py' --ignore-glob '*/test_token_savings.py' --ignore-glob '*/test_differential.py'
 endif
 
+PACKING_TESTS := $(foreach name,compile linear_attention other_markings packing positions upstream_changes varlen,tests/forward/test_$(name).py) \
+	tests/forward/vision/test_packed_images.py tests/generation/test_packed_prompts.py \
+	tests/integrations/transformers/test_towers.py tests/integrations/trl/test_sft_boundaries.py
+
 test-on-%: SELECTION = -m stacks
-test-on-tf-5.3: SELECTION = -m stacks tests/test_catalogue.py tests/boundaries
-test-on-torch-2.11: SELECTION = tests/boundaries/test_compile.py -k real_operator
+test-on-tf-5.3: SELECTION = -m stacks tests/test_catalogue.py $(PACKING_TESTS)
+test-on-torch-2.11: SELECTION = tests/forward/test_compile.py -k real_operator
 test-on-triton-3.3: SELECTION = tests/ops/test_builds.py
-test-on-peers: SELECTION = tests/test_catalogue.py tests/peers
-test-on-deepspeed: SELECTION = tests/distributed -k zero3
-test-on-unsloth-%: SELECTION = tests/unsloth
+test-on-peers: SELECTION = tests/test_catalogue.py tests/integrations/peers
+test-on-deepspeed: SELECTION = tests/integrations/distributed -k zero3
+test-on-unsloth-%: SELECTION = tests/integrations/unsloth
 test-on-%: .stacks/%/ready $(READY)
 	PYTHONPATH=$(abspath .stacks/$*) ROPE_PATCH_TEST_STACK=$* $(BIN)/pytest -q -p no:cacheprovider $(SELECTION)
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import rope_patch
-from rope_patch._tested import installed
+from rope_patch._reporting.versions import installed
 
 RESULTS = Path(os.environ.get("BENCHMARK_RESULTS", Path(__file__).parent / "results"))
 PACKAGES = ("torch", "triton", "transformers", "trl", "peft", "liger_kernel", "unsloth", "megatron_core")

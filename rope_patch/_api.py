@@ -6,15 +6,18 @@ from typing import Literal
 
 import torch
 
-from rope_patch import _backend, _hints, _notices, _tested
 from rope_patch._errors import RopePatchError
+from rope_patch._forward import context
 from rope_patch._integrations import all_patches, unsloth
-from rope_patch._integrations.transformers import architectures, config, coverage
+from rope_patch._integrations.transformers import architectures
+from rope_patch._kernels import availability
+from rope_patch._models import FAMILIES, FOUND, PROVED, all_families, known_names, register
 from rope_patch._patching import Patch
 from rope_patch._patching.engine import Settings, engine
-from rope_patch._patching.report import Report
-from rope_patch._registry import FAMILIES, FOUND, PROVED, all_families, known_names, register
-from rope_patch._scaling import check_length
+from rope_patch._reporting import coverage, notices, versions
+from rope_patch._reporting.report import Report
+from rope_patch._rotary.prepare import prepare_rotary
+from rope_patch._rotary.scaling import check_length
 
 
 def apply(
@@ -47,7 +50,7 @@ def apply(
             raise RopePatchError(f'scaling must be "yarn", not {scaling!r}. Any other kind belongs in the config.')
         if model is None or (max_seq_length or engine.settings.max_seq_length) is None:
             raise RopePatchError('scaling= needs a model and a length: apply(model, max_seq_length=N, scaling="yarn").')
-    _backend.requested()
+    availability.requested()
     earlier = engine.settings
     settings = Settings(
         families=earlier.families if families is None else known_names("family", families, PROVED.union(FAMILIES)),
@@ -55,7 +58,7 @@ def apply(
         strict=earlier.strict if strict is None else strict,
         max_seq_length=earlier.max_seq_length if max_seq_length is None else int(max_seq_length),
     )
-    _tested.say_if_too_old("torch")
+    versions.say_if_too_old("torch")
     try:
         engine.apply(_patches, settings)
     except RopePatchError:
@@ -64,7 +67,7 @@ def apply(
     if model is not None:
         architectures.meet_all(model)
         unsloth.correct_scaling(model, yarn=scaling is not None)
-        config.prepare(model, yarn=scaling is not None)
+        prepare_rotary(model, yarn=scaling is not None)
         unsloth.prepare(model)
         coverage.report_on(model)
     return status()
@@ -79,12 +82,14 @@ def revert() -> None:
     engine.revert()
     FOUND.clear()
     coverage.forget()
-    _notices.reset()
+    notices.reset()
 
 
 def status() -> Report:
     """Report whether the model is covered, what was repaired, and what is patched at this moment."""
-    return Report(engine.applied, _backend.describe(), engine.entries(), _notices.repair_counts(), coverage.reported())
+    return Report(
+        engine.applied, availability.describe(), engine.entries(), notices.repair_counts(), coverage.reported()
+    )
 
 
 def each_token_once() -> AbstractContextManager[None]:
@@ -95,7 +100,7 @@ def each_token_once() -> AbstractContextManager[None]:
     """
     if not engine.applied:
         raise RopePatchError("each_token_once() needs the plugin: call rope_patch.apply() first.")
-    return _hints.given(share=True, drop=True)
+    return context.given(share=True, drop=True)
 
 
 def register_family(name: str, *, like: str, prefix: str, module: str | None = None) -> None:

@@ -4,13 +4,13 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from rope_patch import _notices, _savings
 from rope_patch._api import apply
 from rope_patch._check.result import Result
 from rope_patch._check.watch import BATCHES, Watch
 from rope_patch._errors import RopePatchError
 from rope_patch._patching.engine import engine
-from rope_patch._patching.report import Report
+from rope_patch._reporting import notices, optimisations
+from rope_patch._reporting.report import Report
 
 
 class RopePatchCallback(TrainerCallback):
@@ -28,7 +28,7 @@ class RopePatchCallback(TrainerCallback):
         self._check, self._batches_left = check, 0
         self._watch: Watch | None = None
         self._counts_at_start: dict[str, int] = {}
-        self._tokens_at_last_log = _savings.tokens.copy()
+        self._tokens_at_last_log = optimisations.tokens.copy()
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         # Already here, since `evaluate` may come before `train`.
@@ -37,8 +37,8 @@ class RopePatchCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         # Again, since `train` lets others patch, such as Liger, and `add_callback` skips the event above.
         report = _patch(args, model)
-        self._counts_at_start = _notices.repair_counts()
-        self._tokens_at_last_log = _savings.tokens.copy()
+        self._counts_at_start = notices.repair_counts()
+        self._tokens_at_last_log = optimisations.tokens.copy()
         if state.is_world_process_zero:
             print(report, flush=True)
         if self._watch is not None:  # the last run failed in its first batches
@@ -59,7 +59,7 @@ class RopePatchCallback(TrainerCallback):
         if is_wrong:
             raise RopePatchError(f"{verdict}\nTo train all the same, leave out check=True.")
         if isinstance(verdict, str):
-            _notices.say_once("unchecked", f"check=True checked nothing. {verdict}")
+            notices.say_once("unchecked", f"check=True checked nothing. {verdict}")
         elif state.is_world_process_zero:
             print(verdict, flush=True)
 
@@ -70,11 +70,11 @@ class RopePatchCallback(TrainerCallback):
         self.on_substep_end(args, state, control)
 
     def _repair_logs(self) -> dict[str, float]:
-        counts = _notices.repair_counts().items()
+        counts = notices.repair_counts().items()
         logs: dict[str, float] = {kind: count - self._counts_at_start.get(kind, 0) for kind, count in counts}
-        if (saved := _savings.share_saved(self._tokens_at_last_log)) is not None:
+        if (saved := optimisations.share_saved(self._tokens_at_last_log)) is not None:
             logs["tokens_saved"] = saved
-        self._tokens_at_last_log = _savings.tokens.copy()
+        self._tokens_at_last_log = optimisations.tokens.copy()
         return {f"rope_patch/{name}": value for name, value in logs.items()}
 
 

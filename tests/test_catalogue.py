@@ -6,14 +6,14 @@ import runpy
 import pytest
 
 import rope_patch
-from rope_patch import _tested
 from rope_patch._cli import faults
 from rope_patch._integrations import all_patches
-from rope_patch._registry import FAMILIES
+from rope_patch._models import FAMILIES
+from rope_patch._reporting import versions
 from tests.support import catalogue
 from tests.support.stack import STACK, let_old_trl_import
 
-# Unsloth cannot be unloaded, so tests/unsloth runs its scripts in processes of their own.
+# Unsloth cannot be unloaded, so tests/integrations/unsloth runs its scripts in processes of their own.
 HERE = [page for page in catalogue.pages() if STACK in page.stacks and not STACK.startswith("unsloth")]
 
 
@@ -60,10 +60,10 @@ def test_the_doctor_names_a_fault_on_each_stack_that_shows_it(page):
     for stack in page.stacks:
         installed = pins("newest.txt") | pins(f"{stack}.txt")
         assert page.folder.name in [fault.name for fault in faults.of_stack(installed)]
-        assert not _tested.newer_than_tested(installed)
+        assert not versions.newer_than_tested(installed)
 
 
 def test_the_doctor_does_not_name_a_fault_that_upstream_has_mended():
     names = {fault.name for fault in faults.of_stack({"transformers": "5.28.0.dev0", "unsloth": "2026.10.9"})}
     assert not names & {"qwen3-5-flash-attention-nan", "video-time-positions", "unsloth-dropped-scaling"}
-    assert _tested.newer_than_tested({"transformers": "5.28.0.dev0"}) == ["transformers"]
+    assert versions.newer_than_tested({"transformers": "5.28.0.dev0"}) == ["transformers"]

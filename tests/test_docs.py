@@ -7,7 +7,7 @@ import pytest
 import rope_patch
 from benchmarks import publish
 from rope_patch._integrations import all_patches
-from rope_patch._registry import FAMILIES
+from rope_patch._models import FAMILIES
 from tests.support.process import ROOT
 
 PAGES = [

@@ -68,13 +68,13 @@ def identities_of(batch: Batch, same_as: Mapping[Modality, Array]) -> Array | No
     return identities.reshape(-1, 3)
 
 
-def padding_is_scored(batch: Batch, prompt_columns: int | None) -> bool:
+def padding_is_scored(batch: Batch, prompt_length: int | None) -> bool:
     """Whether a loss may use what the model gives at some padding: the prediction of the token that follows it."""
-    assert batch.real is not None
+    assert batch.attention_mask is not None
     if batch.scored is not None:
-        return bool((batch.scored & ~batch.real).any())
-    predicts = ~batch.real[:, :-1] & batch.real[:, 1:]
-    return batch.padding()[1] or (prompt_columns is not None and bool(predicts[:, max(prompt_columns - 1, 0) :].any()))
+        return bool((batch.scored & ~batch.attention_mask).any())
+    predicts = ~batch.attention_mask[:, :-1] & batch.attention_mask[:, 1:]
+    return batch.padding()[1] or (prompt_length is not None and bool(predicts[:, max(prompt_length - 1, 0) :].any()))
 
 
 def _alike(first: Array, second: Array) -> int:

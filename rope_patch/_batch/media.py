@@ -11,7 +11,7 @@ import torch
 from rope_patch._batch.audio import Audio
 from rope_patch._batch.host import Array
 from rope_patch._errors import RopePatchError
-from rope_patch._scaling import LONGEST
+from rope_patch._rotary.scaling import LONGEST
 
 # The seconds from one frame of a grid to the next, as Qwen2.5-VL and as the Omni families call them.
 SECONDS, CLOCK_SECONDS = "second_per_grid_ts", "video_second_per_grid"

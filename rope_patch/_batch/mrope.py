@@ -52,9 +52,9 @@ def _runs(tokens: Tokens, media: Sequence[Placed], starts: Array | None, pad: in
         restarts[:-1] = starts.ravel()
     restarts[::length] = True
     cuts = restarts.copy()
-    real = None if tokens.real is None else tokens.real.ravel()
-    if real is not None:
-        cuts[1:-1] |= real[1:] != real[:-1]
+    attention_mask = None if tokens.attention_mask is None else tokens.attention_mask.ravel()
+    if attention_mask is not None:
+        cuts[1:-1] |= attention_mask[1:] != attention_mask[:-1]
     for placed in media:
         cuts[placed.first] = cuts[placed.end] = True
     edges = cuts.nonzero()[0]
@@ -77,8 +77,8 @@ def _runs(tokens: Tokens, media: Sequence[Placed], starts: Array | None, pad: in
         stride, period = table[_STRIDE], table[_PERIOD]
         stride[1][at], stride[2][at], period[2][at], period[3][at] = height * width, width, height, width
         steps[1][at] = np.maximum(np.maximum(height, width), frames)
-    if real is not None:
-        padding = (~real[first]).nonzero()[0]
+    if attention_mask is not None:
+        padding = (~attention_mask[first]).nonzero()[0]
         steps[:, padding] = 0
 
     reached = steps.cumsum(1)
@@ -87,7 +87,7 @@ def _runs(tokens: Tokens, media: Sequence[Placed], starts: Array | None, pad: in
     origin = np.maximum.accumulate(base * restarts[first], 1)
     base -= origin
     table[0], table[1:4] = base[0], base[1]
-    if real is not None:
+    if attention_mask is not None:
         table[_BASE, padding], table[_PERIOD, padding] = pad, 1
     reached -= origin
     return table, intervals, (reached[1] - reached[0])[end % length == 0, None]

@@ -61,7 +61,7 @@ def types_agree(tokens: Tokens, placed: Placed) -> bool:
     if tokens.types is None or tokens.types.shape != tokens.ids.shape:
         return False
     differ = (tokens.types == placed.blocks.modality.token_type) != placed.slots
-    return not np.count_nonzero(differ if tokens.real is None else differ & tokens.real)
+    return not np.count_nonzero(differ if tokens.attention_mask is None else differ & tokens.attention_mask)
 
 
 def _tell_frames_from_images(tokens: Tokens, scheme: Scheme, has_images: bool) -> None:

@@ -13,7 +13,9 @@ from rope_patch._batch.slots import Placed, Tokens, check_unbroken
 from rope_patch._batch.timeline import timeline_positions
 
 
-def text_positions(batch: Batch, ahead: Tensor | None, pad: int, skip_padding: bool, given: Tensor | None) -> Tensor:
+def text_positions(
+    batch: Batch, rope_delta: Tensor | None, pad: int, skip_padding: bool, given: Tensor | None
+) -> Tensor:
     """``[4, rows, length]`` as if the batch were all text, with no host sync.
 
     Args:
@@ -22,13 +24,13 @@ def text_positions(batch: Batch, ahead: Tensor | None, pad: int, skip_padding: b
         skip_padding: Whether padding takes up no position.
         given: The caller's 2-D position ids.
     """
-    if given is not None and ahead is None:
+    if given is not None and rope_delta is None:
         return given.expand(4, batch.rows, -1)
     columns = torch.arange(batch.length, device=batch.device) + batch.past
-    real = batch.on_device(batch.real) if skip_padding or ahead is not None else None
-    text = columns.expand(batch.rows, -1) if real is None else real.cumsum(1) + (batch.past - 1)
-    if ahead is not None:
-        text, mrope = text + ahead.to(batch.device)
+    attention_mask = batch.on_device(batch.attention_mask) if skip_padding or rope_delta is not None else None
+    text = columns.expand(batch.rows, -1) if attention_mask is None else attention_mask.cumsum(1) + (batch.past - 1)
+    if rope_delta is not None:
+        text, mrope = text + rope_delta.to(batch.device)
         positions = torch.stack([text, mrope, mrope, mrope])
     else:
         if skip_padding and batch.past_padding is not None:
@@ -37,12 +39,14 @@ def text_positions(batch: Batch, ahead: Tensor | None, pad: int, skip_padding: b
     if given is not None:
         # Ids that merely count on need the cache's delta. Any others have it already, or mean something else.
         counting = ((given == text) | (given == columns)) & (positions[1] != text)
-        return torch.where((counting if real is None else counting | ~real).all(1, keepdim=True), positions, given)
-    return positions if real is None else positions.masked_fill(~real, pad)
+        return torch.where(
+            (counting if attention_mask is None else counting | ~attention_mask).all(1, keepdim=True), positions, given
+        )
+    return positions if attention_mask is None else positions.masked_fill(~attention_mask, pad)
 
 
 def media_positions(
-    batch: Batch, scheme: Scheme, ahead: Tensor | None, pad: int, given: Tensor | None
+    batch: Batch, scheme: Scheme, rope_delta: Tensor | None, pad: int, given: Tensor | None
 ) -> tuple[Tensor, Array]:
     """The same for a batch with images or videos; and the ``[rows, 1]`` deltas that those add."""
     assert batch.tokens is not None
@@ -50,7 +54,7 @@ def media_positions(
     own, deltas = own_positions(batch.tokens, batch.media, scheme, batch.device, starts, pad)
     if given is None and not batch.past:
         return own, deltas
-    return text_positions(batch, ahead, pad, True, given) + (own - own[0]), deltas
+    return text_positions(batch, rope_delta, pad, True, given) + (own - own[0]), deltas
 
 
 def own_positions(

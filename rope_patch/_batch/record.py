@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rope_patch import _hints
 from rope_patch._batch import samples
 from rope_patch._batch.arguments import (
     IGNORED_LABEL,
@@ -18,13 +17,13 @@ from rope_patch._batch.arguments import (
     has_plain_mask,
     tokens_of,
 )
-from rope_patch._batch.host import Array, to_host
+from rope_patch._batch.host import Array, is_traced, to_host
 from rope_patch._batch.media import MODALITIES, Modality, Scheme
 from rope_patch._batch.placement import keys_to_read, place_media
 from rope_patch._batch.segments import Segments
 from rope_patch._batch.slots import Placed, Tokens
 from rope_patch._errors import RopePatchError
-from rope_patch._tracing import is_traced
+from rope_patch._forward import context
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +37,11 @@ class Batch:
     rows: int
     length: int
     device: torch.device
-    was_read: bool
+    is_on_host: bool
     # How many tokens the cache holds. Until it is read, a static cache's count is a tensor.
     past: Any
     # False at padding; None when there is none.
-    real: Tensor | None
+    attention_mask: Tensor | None
     # [rows, 1]: how many of the cached tokens are padding, where the mask says.
     past_padding: Tensor | None
     # The caller's text positions.
@@ -75,16 +74,22 @@ class Batch:
         """`starts`, also where each row is one sample."""
         if self.starts is not None:
             return self.starts
-        real = torch.ones(self.rows, self.length, dtype=torch.bool, device="cpu") if self.real is None else self.real
-        return real & (real.cumsum(1) == 1)
+        attention_mask = (
+            torch.ones(self.rows, self.length, dtype=torch.bool, device="cpu")
+            if self.attention_mask is None
+            else self.attention_mask
+        )
+        return attention_mask & (attention_mask.cumsum(1) == 1)
 
     def counted_positions(self) -> Tensor:
         """Positions that restart with each sample."""
-        counts = (torch.ones_like(self.first_tokens()) if self.real is None else self.real).cumsum(1)
+        counts = (torch.ones_like(self.first_tokens()) if self.attention_mask is None else self.attention_mask).cumsum(
+            1
+        )
         return counts - (counts * self.first_tokens()).cummax(1).values
 
     def segments(self) -> Segments | None:
-        return Segments.of(self.first_tokens(), self.real) if self.was_read else self.collated
+        return Segments.of(self.first_tokens(), self.attention_mask) if self.is_on_host else self.collated
 
     def stretches(self) -> Segments:
         """The samples of the flattened batch, each with the padding after it, and a row's first with that before."""
@@ -94,11 +99,15 @@ class Batch:
 
     def padding(self) -> tuple[bool, bool, bool]:
         """Whether any row has padding before, between and after its real tokens."""
-        if self.real is None:
+        if self.attention_mask is None:
             return False, False, False
-        real = self.real.numpy()
-        stops = (real[:, :-1] & ~real[:, 1:]).sum(1)
-        return bool((~real[:, 0] & real.any(1)).any()), bool((stops + real[:, -1] > 1).any()), bool(stops.any())
+        attention_mask = self.attention_mask.numpy()
+        stops = (attention_mask[:, :-1] & ~attention_mask[:, 1:]).sum(1)
+        return (
+            bool((~attention_mask[:, 0] & attention_mask.any(1)).any()),
+            bool((stops + attention_mask[:, -1] > 1).any()),
+            bool(stops.any()),
+        )
 
 
 def shapes_fit(arguments: Arguments) -> bool:
@@ -133,10 +142,10 @@ def read(arguments: Arguments, past: Any = 0, scheme: Scheme | None = None, ids:
         "positions": position_ids[0] if has_mrope_ids(arguments) and len(position_ids) != 3 else position_ids,
         **{side: _cu_seqlens(arguments, side) for side in ("cu_seq_lens_q", "cu_seq_lens_k") if length > 1},
     }
-    was_read = scheme is not None or (length > 1 and not is_traced(tokens))
-    if was_read:
+    is_on_host = scheme is not None or (length > 1 and not is_traced(tokens))
+    if is_on_host:
         more = keys_to_read(scheme) if scheme else ()
-        hints = _hints.current()
+        hints = context.current()
         # Rows with M-RoPE ids or embeddings of the caller's own may differ where their ids do not.
         comparable = hints.share and tokens.ndim == 2 and not has_mrope_ids(arguments)
         wanted.update({key: arguments.get(key) for key in more})
@@ -149,22 +158,27 @@ def read(arguments: Arguments, past: Any = 0, scheme: Scheme | None = None, ids:
         wanted = {key: value.to(tokens.device) for key, value in wanted.items() if value is not None}
 
     checked = scheme is not None and has_media(arguments)
-    real, past_padding = _real_tokens(wanted.get("mask"), rows, length, past, checked)
-    real = None if real is None or (was_read and real.numpy().all()) else real
+    attention_mask, past_padding = _real_tokens(wanted.get("mask"), rows, length, past, checked)
+    attention_mask = None if attention_mask is None or (is_on_host and attention_mask.numpy().all()) else attention_mask
     facts: dict[str, Any] = {}
-    numbers = _sample_numbers(wanted["mask"], length) if was_read and "mask" in wanted else None
+    numbers = _sample_numbers(wanted["mask"], length) if is_on_host and "mask" in wanted else None
     if "positions" in wanted or "cu_seq_lens_q" in wanted or numbers is not None:
-        facts = _boundaries(arguments, wanted, numbers, real, past, was_read)
+        facts = _boundaries(arguments, wanted, numbers, attention_mask, past, is_on_host)
     if "labels" in wanted:
         labelled = wanted["labels"][:, hints.label_shift :] != IGNORED_LABEL
         facts["scored"] = torch.nn.functional.pad(labelled, (0, hints.label_shift))
     if "ids" in wanted:
-        on_host = Tokens(host["ids"], None if real is None else real.numpy(), host.get(TYPES), hints.prompt_columns)
-        facts.update(tokens=on_host, comparable=comparable)
+        host_tokens = Tokens(
+            host["ids"],
+            None if attention_mask is None else attention_mask.numpy(),
+            host.get(TYPES),
+            hints.prompt_length,
+        )
+        facts.update(tokens=host_tokens, comparable=comparable)
     if scheme is not None:
         grids = {modality: host[modality.grids] for modality in MODALITIES if host[modality.grids] is not None}
-        facts.update(grids=grids, media=place_media(arguments, on_host, host, scheme, past))
-    return Batch(rows, length, tokens.device, was_read, past, real, past_padding, **facts)
+        facts.update(grids=grids, media=place_media(arguments, host_tokens, host, scheme, past))
+    return Batch(rows, length, tokens.device, is_on_host, past, attention_mask, past_padding, **facts)
 
 
 def _padding_mask(mask: Any, length: int, past: Any) -> Tensor | None:
@@ -191,13 +205,13 @@ def _real_tokens(
             f"attention_mask has shape {list(mask.shape)}, but the tokens have {[rows, length]}. Pad and truncate "
             "them together."
         )
-    real = (mask != 0).expand(rows, -1)
+    attention_mask = (mask != 0).expand(rows, -1)
     if width == length:
-        return real, None
+        return attention_mask, None
     # A static cache's mask may go on past these tokens, and that of an evicted cache may begin later.
-    columns = torch.arange(width, device=real.device)
+    columns = torch.arange(width, device=attention_mask.device)
     first = past.clamp(max=width - length) if isinstance(past, Tensor) else min(past, width - length)
-    return real[:, columns[:length] + first], (~real & (columns < first)).sum(1, keepdim=True)
+    return attention_mask[:, columns[:length] + first], (~attention_mask & (columns < first)).sum(1, keepdim=True)
 
 
 def _sample_numbers(mask: Tensor, length: int) -> Tensor | None:
@@ -224,9 +238,9 @@ def _boundaries(
     arguments: Arguments,
     values: dict[str, Tensor],
     numbers: Tensor | None,
-    real: Tensor | None,
+    attention_mask: Tensor | None,
     past: Any,
-    was_read: bool,
+    is_on_host: bool,
 ) -> dict[str, Any]:
     rows, length = tokens_of(arguments).shape[:2]
     positions = jumps = starts = unclear = collated = None
@@ -237,36 +251,40 @@ def _boundaries(
         if length == 1:
             return {"positions": positions}
         jumps = torch.nn.functional.pad(first_row.diff() != 1, (1, 0))
-        jumps = None if was_read and not jumps.numpy().any() else jumps
-    if (cu_seqlens := values.get("cu_seq_lens_q")) is not None and was_read:
+        jumps = None if is_on_host and not jumps.numpy().any() else jumps
+    if (cu_seqlens := values.get("cu_seq_lens_q")) is not None and is_on_host:
         try:
-            cu_seqlens = _checked(cu_seqlens, None if past else values.get("cu_seq_lens_k"), real, rows, length)
+            cu_seqlens = _checked(
+                cu_seqlens, None if past else values.get("cu_seq_lens_k"), attention_mask, rows, length
+            )
         except RopePatchError:
             if has_plain_mask(arguments):
                 raise
             cu_seqlens = None  # Attention follows the caller's own mask, whose padding cannot always be told.
     if cu_seqlens is not None:
-        if not was_read and real is None and isinstance(longest := arguments.get("max_length_q"), int):
+        if not is_on_host and attention_mask is None and isinstance(longest := arguments.get("max_length_q"), int):
             collated = Segments(cu_seqlens.int(), longest)
-        starts = samples.starts_from_cu_seqlens(cu_seqlens, rows, length, real)
+        starts = samples.starts_from_cu_seqlens(cu_seqlens, rows, length, attention_mask)
     elif positions is not None and jumps is not None:
-        starts, unclear = samples.starts_from_positions(positions, real)
-        unclear = None if was_read and not unclear.any() else unclear
-    elif given is not None and given.ndim == 3 and jumps is not None and was_read:
-        starts = samples.starts_from_mrope(given.expand(3, rows, length), real)
+        starts, unclear = samples.starts_from_positions(positions, attention_mask)
+        unclear = None if is_on_host and not unclear.any() else unclear
+    elif given is not None and given.ndim == 3 and jumps is not None and is_on_host:
+        starts = samples.starts_from_mrope(given.expand(3, rows, length), attention_mask)
     if numbers is not None and cu_seqlens is None:
-        by_number = samples.starts_from_numbers(numbers.expand(rows, length), real)
+        by_number = samples.starts_from_numbers(numbers.expand(rows, length), attention_mask)
         starts, unclear = by_number if starts is None else by_number | starts, None
-    packed = starts is not None and (not was_read or bool((np.count_nonzero(starts.numpy(), axis=1) > 1).any()))
+    packed = starts is not None and (not is_on_host or bool((np.count_nonzero(starts.numpy(), axis=1) > 1).any()))
     found = {"positions": positions, "jumps": jumps, "starts": starts, "unclear": unclear, "collated": collated}
     return {**found, "packed": packed, "numbered": numbers is not None}
 
 
-def _checked(queries: Tensor, keys: Tensor | None, real: Tensor | None, rows: int, length: int) -> Tensor:
+def _checked(queries: Tensor, keys: Tensor | None, attention_mask: Tensor | None, rows: int, length: int) -> Tensor:
     given = queries.tolist()
-    unpadded = real is not None and given[-1:] == [int(real.sum())]
+    unpadded = attention_mask is not None and given[-1:] == [int(attention_mask.sum())]
     row_ends = (
-        real.sum(1).cumsum(0).tolist() if real is not None and unpadded else range(length, rows * length + 1, length)
+        attention_mask.sum(1).cumsum(0).tolist()
+        if attention_mask is not None and unpadded
+        else range(length, rows * length + 1, length)
     )
     samples.check_cu_seqlens(given, row_ends, length)
     if keys is not None and keys.tolist() != given:
@@ -274,4 +292,4 @@ def _checked(queries: Tensor, keys: Tensor | None, real: Tensor | None, rows: in
             "cu_seq_lens_k differs from cu_seq_lens_q, but without a cache the keys are the same tokens as the "
             "queries. Pass the same boundaries for both."
         )
-    return samples.counting_padding(queries, real) if real is not None and unpadded else queries
+    return samples.counting_padding(queries, attention_mask) if attention_mask is not None and unpadded else queries

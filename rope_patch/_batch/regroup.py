@@ -27,7 +27,7 @@ class Rows:
 
     # The token of the flattened batch that each place holds. Padding repeats its row's last one.
     sources: Tensor
-    real: Tensor
+    attention_mask: Tensor
 
     @classmethod
     def of(cls, segments: Segments, chosen: Tensor | slice = slice(None)) -> "Rows":
@@ -55,17 +55,23 @@ def side_by_side(segments: Segments, now: int) -> Rows | None:
             load, row_of[segment] = loads[0]
             heapq.heapreplace(loads, (load + int(lengths[segment]), loads[0][1]))
         if count * (width := max(loads)[0]) <= _MOST_GROWTH * total:
-            real = torch.arange(width, device="cpu") < torch.from_numpy(np.bincount(row_of, lengths, count))[:, None]
+            attention_mask = (
+                torch.arange(width, device="cpu") < torch.from_numpy(np.bincount(row_of, lengths, count))[:, None]
+            )
             tokens = torch.from_numpy(row_of.repeat(lengths).argsort(kind="stable"))
-            return Rows(tokens[real.flatten().cumsum(0) - 1].view_as(real), real)
+            return Rows(tokens[attention_mask.flatten().cumsum(0) - 1].view_as(attention_mask), attention_mask)
         count = count * 3 // 4
     return None
 
 
 def places_in(parts: Sequence[Rows], batch: Batch) -> Tensor:
     """For each token of the flattened batch, one more than its place in these parts, end to end; 0 if it has none."""
-    sources, real = (torch.cat([getattr(part, name).flatten() for part in parts]) for name in ("sources", "real"))
-    return sources.new_zeros(batch.rows * batch.length).index_put_((sources[real],), real.nonzero()[:, 0] + 1)
+    sources, attention_mask = (
+        torch.cat([getattr(part, name).flatten() for part in parts]) for name in ("sources", "attention_mask")
+    )
+    return sources.new_zeros(batch.rows * batch.length).index_put_(
+        (sources[attention_mask],), attention_mask.nonzero()[:, 0] + 1
+    )
 
 
 def has_a_value_for_each_token(name: str, value: Tensor, batch: Batch) -> bool:
@@ -84,7 +90,7 @@ def select(arguments: Arguments, batch: Batch, rows: Rows) -> dict[str, Any]:
         else:
             chosen[name] = value.flatten(0, 1)[sources.to(value.device)]
         if name in ("labels", "shift_labels", "visual_pos_masks"):
-            padding = (~rows.real).to(value.device, non_blocking=True)
+            padding = (~rows.attention_mask).to(value.device, non_blocking=True)
             chosen[name] = chosen[name].masked_fill(padding, False if value.dtype is torch.bool else IGNORED_LABEL)
     if (visual := arguments.get("visual_pos_masks")) is not None:
         # DeepStack has a feature for each visual token, in their order.
@@ -99,20 +105,20 @@ def _visual_sources(batch: Batch, rows: Rows, chosen: Tensor) -> Tensor:
     if not (seen := [placed.slots for placed in batch.media if placed.blocks.modality in MODALITIES]):
         return rows.sources.to(chosen.device)[chosen]
     slots = torch.from_numpy(np.logical_or.reduce(seen)).flatten()
-    return rows.sources[slots[rows.sources] & rows.real].to(chosen.device, non_blocking=True)
+    return rows.sources[slots[rows.sources] & rows.attention_mask].to(chosen.device, non_blocking=True)
 
 
 def select_mask(mask: Any, batch: Batch, rows: Rows) -> Any:
     """The part of a 4-D mask, or of each in a dict, that lies within each row."""
     if not isinstance(mask, Tensor):
         return mask and {kind: select_mask(each, batch, rows) for kind, each in mask.items()}
-    sources, real = rows.sources.to(mask.device), rows.real.to(mask.device)
+    sources, attention_mask = rows.sources.to(mask.device), rows.attention_mask.to(mask.device)
     if mask.ndim == 2:
-        return real.to(mask.dtype)
+        return attention_mask.to(mask.dtype)
     row, columns = sources[:, :1, None] // batch.length, sources % batch.length
     within = mask.expand(batch.rows, -1, -1, -1)[row, 0, columns[:, :, None], columns[:, None]]
     hidden = torch.finfo(mask.dtype).min if mask.is_floating_point() else False
-    return within.masked_fill(~real[:, None], hidden)[:, None]
+    return within.masked_fill(~attention_mask[:, None], hidden)[:, None]
 
 
 def restore(outputs: Sequence[Any], parts: Sequence[Rows], places: Tensor, batch: Batch) -> Any:

@@ -10,7 +10,7 @@ from torch.nn import functional
 from rope_patch._errors import RopePatchError
 
 
-def starts_from_positions(position_ids: Tensor, real: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def starts_from_positions(position_ids: Tensor, attention_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """True at the first real token of each sample, ``[batch, seq]``; and the rows that are unclear, ``[batch, 1]``.
 
     A row is packed if it reads as samples: each rises, and each after the first starts at the row's lowest position.
@@ -21,24 +21,26 @@ def starts_from_positions(position_ids: Tensor, real: Tensor | None = None) -> t
         position_ids: ``[batch, seq]`` text positions, never a row of M-RoPE.
         real: False at padding.
     """
-    real = torch.ones_like(position_ids, dtype=torch.bool) if real is None else real
-    if real.numel() == 0:
-        return real, real.any(1, keepdim=True)
-    previous, follows = _previous(position_ids, real)
-    lowest = torch.where(real, position_ids, position_ids.amax(1, keepdim=True)).amin(1, keepdim=True)
+    attention_mask = torch.ones_like(position_ids, dtype=torch.bool) if attention_mask is None else attention_mask
+    if attention_mask.numel() == 0:
+        return attention_mask, attention_mask.any(1, keepdim=True)
+    previous, follows = _previous(position_ids, attention_mask)
+    lowest = torch.where(attention_mask, position_ids, position_ids.amax(1, keepdim=True)).amin(1, keepdim=True)
     at_lowest = position_ids == lowest
     restarts = follows & ((position_ids < previous) | at_lowest)
     stalls = follows & (position_ids <= previous) & ~at_lowest
-    unclear = restarts.any(1, keepdim=True) & (stalls.any(1, keepdim=True) | (at_lowest | ~real).all(1, keepdim=True))
-    return (real & ~follows) | (restarts & ~unclear), unclear
+    unclear = restarts.any(1, keepdim=True) & (
+        stalls.any(1, keepdim=True) | (at_lowest | ~attention_mask).all(1, keepdim=True)
+    )
+    return (attention_mask & ~follows) | (restarts & ~unclear), unclear
 
 
-def starts_from_mrope(position_ids: Tensor, real: Tensor | None) -> Tensor:
+def starts_from_mrope(position_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
     """The same from ``[3, batch, seq]``. Where time, height and width agree, they rise as text positions do."""
-    real = torch.ones_like(position_ids[0], dtype=torch.bool) if real is None else real
-    level = real & (position_ids == position_ids[0]).all(0)
+    attention_mask = torch.ones_like(position_ids[0], dtype=torch.bool) if attention_mask is None else attention_mask
+    level = attention_mask & (position_ids == position_ids[0]).all(0)
     restarts = starts_from_positions(position_ids[0], level)[0] & (level.cumsum(1) > 1) & (position_ids[0] == 0)
-    return restarts | (real & (real.cumsum(1) == 1))
+    return restarts | (attention_mask & (attention_mask.cumsum(1) == 1))
 
 
 def has_later_samples(position_ids: Tensor) -> bool:
@@ -47,26 +49,26 @@ def has_later_samples(position_ids: Tensor) -> bool:
     return bool((starts[:, 1:-1] & ~starts[:, 2:]).any())
 
 
-def starts_from_numbers(numbers: Tensor, real: Tensor | None) -> Tensor:
+def starts_from_numbers(numbers: Tensor, attention_mask: Tensor | None) -> Tensor:
     """The same, given the number of each token's sample."""
-    real = torch.ones_like(numbers, dtype=torch.bool) if real is None else real
-    previous, follows = _previous(numbers, real)
-    return real & ~(follows & (numbers == previous))
+    attention_mask = torch.ones_like(numbers, dtype=torch.bool) if attention_mask is None else attention_mask
+    previous, follows = _previous(numbers, attention_mask)
+    return attention_mask & ~(follows & (numbers == previous))
 
 
-def starts_from_cu_seqlens(cu_seqlens: Tensor, rows: int, length: int, real: Tensor | None = None) -> Tensor:
+def starts_from_cu_seqlens(cu_seqlens: Tensor, rows: int, length: int, attention_mask: Tensor | None = None) -> Tensor:
     """The same, given cumulative lengths over the flattened batch. Empty samples are allowed."""
     marks = torch.zeros(rows * length + 1, dtype=torch.bool, device=cu_seqlens.device)
     marks = marks.index_fill(0, cu_seqlens.long(), True)[:-1].view(rows, length)
     # A mark may lie on padding.
-    return marks if real is None else starts_from_numbers(marks.cumsum(1), real)
+    return marks if attention_mask is None else starts_from_numbers(marks.cumsum(1), attention_mask)
 
 
-def counting_padding(cu_seqlens: Tensor, real: Tensor) -> Tensor:
+def counting_padding(cu_seqlens: Tensor, attention_mask: Tensor) -> Tensor:
     """Cumulative lengths of the real tokens alone, as flash attention takes them, moved to the padded batch."""
-    rows, length = real.shape
-    places = functional.pad(real.flatten().nonzero()[:, 0], (0, 1), value=rows * length)[cu_seqlens.long()]
-    return torch.cat([places, torch.arange(rows, device=real.device) * length]).sort().values
+    rows, length = attention_mask.shape
+    places = functional.pad(attention_mask.flatten().nonzero()[:, 0], (0, 1), value=rows * length)[cu_seqlens.long()]
+    return torch.cat([places, torch.arange(rows, device=attention_mask.device) * length]).sort().values
 
 
 def check_cu_seqlens(cu_seqlens: Sequence[int], row_ends: Sequence[int], length: int) -> None:
@@ -88,8 +90,8 @@ def check_cu_seqlens(cu_seqlens: Sequence[int], row_ends: Sequence[int], length:
     )
 
 
-def _previous(values: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+def _previous(values: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
     """The value at the real token before each token, and which tokens are real and have such a one."""
-    columns = torch.arange(real.shape[1], device=real.device)
-    before = functional.pad(torch.where(real, columns, -1).cummax(1).values, (1, 0), value=-1)[:, :-1]
-    return values.gather(1, before.clamp(min=0)), real & (before >= 0)
+    columns = torch.arange(attention_mask.shape[1], device=attention_mask.device)
+    before = functional.pad(torch.where(attention_mask, columns, -1).cummax(1).values, (1, 0), value=-1)[:, :-1]
+    return values.gather(1, before.clamp(min=0)), attention_mask & (before >= 0)

@@ -16,18 +16,18 @@ class Segments:
     indices: Tensor | None = None
 
     @classmethod
-    def of(cls, starts: Tensor, real: Tensor | None, max_seqlen: int | None = None) -> "Segments":
+    def of(cls, starts: Tensor, attention_mask: Tensor | None, max_seqlen: int | None = None) -> "Segments":
         starts, indices = starts.flatten(), None
-        if real is not None:
-            indices = real.flatten().nonzero()[:, 0]
+        if attention_mask is not None:
+            indices = attention_mask.flatten().nonzero()[:, 0]
             starts = starts[indices]
         cu_seqlens = functional.pad(starts, (0, 1), value=True).nonzero()[:, 0].int()
         return cls(cu_seqlens, max_seqlen or int(cu_seqlens.diff().max()), indices)
 
     @classmethod
-    def of_row_ends(cls, real: Tensor) -> "Segments":
+    def of_row_ends(cls, attention_mask: Tensor) -> "Segments":
         """Each row's last real token and the padding after it: the queries that see all of an unpacked row."""
-        last = real & (real.flip(1).cumsum(1).flip(1) == 1)
+        last = attention_mask & (attention_mask.flip(1).cumsum(1).flip(1) == 1)
         return cls.of(last, last.cumsum(1) > 0)
 
     def to(self, device: torch.device) -> "Segments":

@@ -18,10 +18,10 @@ class Tokens:
     """A batch on the host. Every array is [batch, seq]."""
 
     ids: Array
-    real: Array | None = None
+    attention_mask: Array | None = None
     # What the caller says of the tokens. Neither is believed unless it agrees with the ids and the grids.
     types: Array | None = None
-    prompt_columns: int | None = None
+    prompt_length: int | None = None
 
 
 @dataclass
@@ -57,7 +57,9 @@ def try_to_place(tokens: Tokens, blocks: Blocks, scheme: Scheme) -> Placed | Non
     placeholders = tokens.ids == scheme.token(blocks.modality)
     others = _may_interleave(tokens, blocks.modality, scheme)
     for slots in _readings(tokens, placeholders, blocks, scheme):
-        if (edges := _fit(slots, blocks.sizes, others)) is not None and _masked_whole(tokens.real, slots, blocks.sizes):
+        if (edges := _fit(slots, blocks.sizes, others)) is not None and _masked_whole(
+            tokens.attention_mask, slots, blocks.sizes
+        ):
             return Placed(blocks, slots, *edges, int(np.count_nonzero(placeholders) - np.count_nonzero(slots)))
     return None
 
@@ -65,11 +67,11 @@ def try_to_place(tokens: Tokens, blocks: Blocks, scheme: Scheme) -> Placed | Non
 def marked_run(tokens: Tokens, modality: Modality, scheme: Scheme) -> tuple[int, int] | None:
     """The row and column of the first placeholders between two markers that the caller has not called text."""
     live = tokens.ids == scheme.token(modality)
-    if not np.count_nonzero(live[:, : tokens.prompt_columns]):
+    if not np.count_nonzero(live[:, : tokens.prompt_length]):
         return None
     if tokens.types is not None and tokens.types.shape == live.shape:
         live &= tokens.types != 0
-    live = (live if tokens.real is None else live & tokens.real)[:, : tokens.prompt_columns]
+    live = (live if tokens.attention_mask is None else live & tokens.attention_mask)[:, : tokens.prompt_length]
     rows, columns, _, opened, closed = _runs_and_markers(tokens, live, modality, scheme)
     return next(zip(rows[opened & closed], columns[opened & closed], strict=True), None)
 
@@ -120,10 +122,10 @@ def runs(marked: Array) -> tuple[Array, Array, Array]:
 
 def _readings(tokens: Tokens, placeholders: Array, blocks: Blocks, scheme: Scheme) -> Iterator[Array]:
     """Sets of placeholders that may be the slots, the best founded first. A clean batch needs only the first."""
-    live = placeholders if tokens.real is None else placeholders & tokens.real
+    live = placeholders if tokens.attention_mask is None else placeholders & tokens.attention_mask
     yield live
-    if tokens.prompt_columns is not None:
-        yield live & (np.arange(live.shape[1]) < tokens.prompt_columns)
+    if tokens.prompt_length is not None:
+        yield live & (np.arange(live.shape[1]) < tokens.prompt_length)
     if tokens.types is not None and tokens.types.shape == live.shape:
         typed = tokens.types == blocks.modality.token_type
         # Types that have drifted off the placeholders say nothing about them.
@@ -139,9 +141,9 @@ def _readings(tokens: Tokens, placeholders: Array, blocks: Blocks, scheme: Schem
     yield placeholders
 
 
-def _masked_whole(real: Array | None, slots: Array, sizes: Array) -> bool:
+def _masked_whole(attention_mask: Array | None, slots: Array, sizes: Array) -> bool:
     """Whether the mask hides each block wholly or not at all."""
-    if real is None or (shown := real[slots]).all():
+    if attention_mask is None or (shown := attention_mask[slots]).all():
         return True
     return not (np.add.reduceat(shown.astype(np.int64), sizes.cumsum() - sizes) % sizes).any()
 
@@ -182,8 +184,8 @@ def _fit(slots: Array, sizes: Array, others: Array | None) -> tuple[Array, Array
 
 def _describe_misfit(tokens: Tokens, blocks: Blocks, scheme: Scheme) -> str:
     name, grids, sizes = blocks.modality.name, blocks.modality.grids, blocks.sizes
-    real = np.ones(tokens.ids.shape, bool) if tokens.real is None else tokens.real
-    live = ((tokens.ids == scheme.token(blocks.modality)) & real)[:, : tokens.prompt_columns]
+    attention_mask = np.ones(tokens.ids.shape, bool) if tokens.attention_mask is None else tokens.attention_mask
+    live = ((tokens.ids == scheme.token(blocks.modality)) & attention_mask)[:, : tokens.prompt_length]
     *found, opened, closed = _runs_and_markers(tokens, live, blocks.modality, scheme)
     marked = opened | closed
     totals = f"In all there are {live.sum()} {name} placeholders, and {grids} calls for {sizes.sum()}."
@@ -207,7 +209,7 @@ def _describe_misfit(tokens: Tokens, blocks: Blocks, scheme: Scheme) -> str:
         start += f", but {blocks.describe(blocks.items[block])} needs {sizes[block]}. {totals}"
         return f"{start} {truncation} Otherwise {mix_up}" if left == length else f"{start} Most likely {mix_up}"
     # Only a row that reaches the full length can have been truncated.
-    lengths = real[:, : tokens.prompt_columns].sum(1)
+    lengths = attention_mask[:, : tokens.prompt_length].sum(1)
     suspects = ", ".join(f"row {row} has {live[row].sum()}" for row in np.flatnonzero(lengths == lengths.max()))
     return (
         f"The placeholders cannot be matched to the {name}s. {totals} Of the longest rows, with {lengths.max()} "

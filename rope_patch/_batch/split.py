@@ -98,10 +98,12 @@ def _owners(batch: Mapping[str, Any], modality: Modality, grids: Array) -> Array
         typed, patches = (types == modality.token_type).sum(1), grids.prod(1)
         if (owners := _owners_by_counts(typed * (patches.sum() // max(typed.sum(), 1)), patches)) is not None:
             return owners
-    real = mask != 0 if ids is not None and mask is not None and mask.shape == ids.shape else None
+    attention_mask = mask != 0 if ids is not None and mask is not None and mask.shape == ids.shape else None
     interleaved = modality is not IMAGE and batch.get(AUDIO.grids) is not None
     readings = [] if ids is None else _possible_blocks(modality, grids)
-    found = {owners for blocks in readings for owners in _owners_by_ids(Tokens(ids, real), blocks, interleaved)}
+    found = {
+        owners for blocks in readings for owners in _owners_by_ids(Tokens(ids, attention_mask), blocks, interleaved)
+    }
     if len(found) != 1:
         types_help = "" if modality is AUDIO else " or mm_token_type_ids"
         raise RopePatchError(
@@ -136,6 +138,6 @@ def _owners_by_ids(tokens: Tokens, blocks: Blocks, interleaved: bool) -> Iterato
             yield tuple(placed.item_starts()[0].tolist())
         elif interleaved:
             # A video and its soundtrack break each other's runs.
-            in_rows = (live if tokens.real is None else live & tokens.real).sum(1)
+            in_rows = (live if tokens.attention_mask is None else live & tokens.attention_mask).sum(1)
             if (owners := _owners_by_counts(in_rows, np.bincount(blocks.items, blocks.sizes))) is not None:
                 yield tuple(owners.tolist())

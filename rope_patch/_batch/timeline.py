@@ -37,14 +37,14 @@ def timeline_positions(
             steps[1, first[(sounds > 0) & (first % shape[1] >= 2)] - 2] = 0
             steps[1, end[(sounds > 0) & (end % shape[1] > 0)]] = 0
 
-    real = np.ones(shape, bool) if tokens.real is None else tokens.real
-    steps = steps.reshape(2, *shape) * real
+    attention_mask = np.ones(shape, bool) if tokens.attention_mask is None else tokens.attention_mask
+    steps = steps.reshape(2, *shape) * attention_mask
     base = steps.cumsum(2) - steps
     if starts is not None:
         base -= np.maximum.accumulate(base * starts, 2)
-    positions = np.where(real, base[[0, 1, 1, 1]] + offsets.reshape(4, *shape), pad)
+    positions = np.where(attention_mask, base[[0, 1, 1, 1]] + offsets.reshape(4, *shape), pad)
     positions = positions.astype(np.float32 if scheme.audio.fractional else np.int64)
-    reached = positions.max(2, where=real, initial=-1)
+    reached = positions.max(2, where=attention_mask, initial=-1)
     return torch.from_numpy(positions).to(device, non_blocking=True), (reached[1:].max(0) - reached[0])[:, None]
 
 

@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from rope_patch import _hints, _notices, _savings
 from rope_patch._batch.arguments import has_mrope_ids, tokens_of
 from rope_patch._check import bound, frequencies, media, ranks, samples, scoring
 from rope_patch._check.result import Errors, Finding, Place, Result, Unchecked
 from rope_patch._check.samples import Sample
 from rope_patch._errors import RopePatchError
-from rope_patch._integrations.transformers import backbones, releases
+from rope_patch._forward import context
 from rope_patch._integrations.unsloth import fast_models
+from rope_patch._models import backbones, releases
 from rope_patch._patching.engine import engine
-from rope_patch._repairs import REPAIRS
+from rope_patch._reporting import notices, optimisations
+from rope_patch._reporting.repairs import REPAIRS
 
 # They say what to return, and have no bearing on the scores.
 _ABOUT_THE_OUTPUT = (
@@ -53,12 +54,12 @@ def check(model: torch.nn.Module, batch: Mapping[str, Any]) -> Result:
         raise Unchecked(f"{type(inner or called).__name__} is not a causal model of transformers with a head.")
     ranks.refuse_parts_of_rows(texts[0])
     # The labels decide whether padding may be left out.
-    hints = replace(_hints.current(), **_hints.labels_in(batch))
+    hints = replace(context.current(), **context.labels_in(batch))
     arguments, notes = _without_output_options(batch), []
     if ranks.is_sharded(inner):
         arguments, hints = ranks.of_the_first(arguments, hints)
         notes.append(Finding("The weights are sharded, so every rank checked the batch of rank 0."))
-    with _hints.given(**vars(hints)), scoring.leaving_no_trace(called):
+    with context.given(**vars(hints)), scoring.leaving_no_trace(called):
         result = _Comparison(called, inner, arguments).run()
     if not result.ok and (off := _what_is_off()):
         notes.append(Finding(off))
@@ -77,7 +78,7 @@ def _without_output_options(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _as_stock(but: Collection[str] = ()) -> Iterator[None]:
-    with engine.standing_aside(but), _hints.given(share=False, drop=False), _notices.withheld():
+    with engine.standing_aside(but), context.given(share=False, drop=False), notices.withheld():
         yield
 
 
@@ -110,12 +111,12 @@ class _Comparison:
             # It is not run, since a GPU may not survive it.
             return replace(self.result, faults=(Finding(f"The batch is malformed. {error}"),))
         self._choose_targets(found)
-        tokens_before = _savings.tokens.copy()
+        tokens_before = optimisations.tokens.copy()
         patched, repairs = self._as_patched()
-        if _savings.share_saved(tokens_before):
+        if optimisations.share_saved(tokens_before):
             notes.append(Finding("The patched scores are those with each token computed once, as in the run itself."))
         stock = self._on_stock(repairs) if engine.applied else patched
-        earlier = {kind: text for kind, text in _notices.repairs_made().items() if REPAIRS[kind].outside_forward}
+        earlier = {kind: text for kind, text in notices.repairs_made().items() if REPAIRS[kind].outside_forward}
         own_reach = max(_reach(each.arguments) for each in self.samples)
         self.result = replace(
             self.result,
@@ -150,13 +151,13 @@ class _Comparison:
             raise Unchecked("No sample of the batch has a token to predict.")
 
     def _as_patched(self) -> tuple[Tensor | str, dict[str, str]]:
-        with _notices.withheld() as heard:
+        with notices.withheld() as heard:
             scores = self._try(self.arguments, self.targets)
         repairs = {}
         for topic, text in heard.said.items():
             # The real call may find these said or mended already.
             if REPAIRS[topic].outside_forward if topic in REPAIRS else topic not in heard:
-                _notices.say_once(topic, text)
+                notices.say_once(topic, text)
             else:
                 repairs[topic] = text
         return scores, repairs

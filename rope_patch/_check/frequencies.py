@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from rope_patch._check.result import Finding
-from rope_patch._integrations.transformers.config import config_keys, merging
-from rope_patch._integrations.transformers.config.settings import frequencies, read_scaling, text_config
-from rope_patch._integrations.transformers.releases import has_rope_parameters
 from rope_patch._integrations.unsloth import fast_models, loading
+from rope_patch._models.releases import has_rope_parameters
+from rope_patch._rotary import config_keys, merging
+from rope_patch._rotary.settings import frequencies, read_scaling, text_config
 
 
 def unlike_the_configs(model: Any, reach: int) -> Iterator[Finding]:

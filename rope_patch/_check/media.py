@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from rope_patch import _hints
 from rope_patch._batch import record
 from rope_patch._batch.arguments import TYPES, Arguments, has_features, has_grids
 from rope_patch._batch.media import MODALITIES, SECONDS, take
@@ -17,9 +16,10 @@ from rope_patch._batch.split import split_batch
 from rope_patch._check.result import Finding, Unchecked
 from rope_patch._check.samples import Sample
 from rope_patch._errors import RopePatchError
-from rope_patch._integrations.transformers.vision import numbering
-from rope_patch._integrations.transformers.vision.rules import RopeIndexRules
-from rope_patch._registry import all_families
+from rope_patch._forward import context
+from rope_patch._forward.vision import batch_positions
+from rope_patch._models import all_families
+from rope_patch._models.rope_index_rules import RopeIndexRules
 
 # For each kind of placeholder, the words by which its arguments are known. The first kind that fits is meant.
 _WORDS = {"video": ("video",), "audio": ("audio", "input_features", "feature_attention"), "image": ("image", "pixel")}
@@ -58,7 +58,7 @@ def without_features(model: Any, arguments: Arguments) -> Iterator[Finding]:
     given = {_kind_of(key) for key, value in arguments.items() if not key.endswith("_thw") and _holds_data(value)}
     for kind, token in placeholders(model).items():
         # What a policy writes after the prompt is text.
-        rows = (ids[:, : _hints.current().prompt_columns] == token).any(1).nonzero()[:, 0].tolist()
+        rows = (ids[:, : context.current().prompt_length] == token).any(1).nonzero()[:, 0].tolist()
         # Some families mark a video's frames as images.
         if (
             rows
@@ -83,14 +83,20 @@ def _kind_of(key: str) -> str | None:
 def _rules_of(module: Any) -> RopeIndexRules | None:
     names = {each.__name__ for each in type(module).__mro__}
     for family in all_families():
-        if family.media and family.class_name(family.multimodal_model) in names and numbering.is_left_to_us(module):
+        if (
+            family.media
+            and family.class_name(family.multimodal_model) in names
+            and batch_positions.is_left_to_us(module)
+        ):
             return RopeIndexRules(type(module), family.media)
     return None
 
 
 def _deal_by_registry(model: Any, rules: RopeIndexRules, arguments: Arguments, samples: list[Sample]) -> list[Finding]:
     """Each also gets its M-RoPE positions, since some releases number even a single video wrongly."""
-    batch = numbering.read(model, rules, {key: value for key, value in arguments.items() if key != "position_ids"})
+    batch = batch_positions.read(
+        model, rules, {key: value for key, value in arguments.items() if key != "position_ids"}
+    )
     assert batch.tokens is not None
     scheme, notes = rules.spec.scheme(model.config), []
     for sample in samples:

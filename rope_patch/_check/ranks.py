@@ -8,14 +8,15 @@ from torch import Tensor
 
 from rope_patch._batch.arguments import Arguments, tokens_of
 from rope_patch._check.result import Unchecked
-from rope_patch._hints import Hints
-from rope_patch._integrations import deepspeed, neighbours
+from rope_patch._forward.context import Hints
+from rope_patch._integrations import deepspeed
 from rope_patch._integrations.accelerate import context_parallel
+from rope_patch._models import third_party
 
 
 def is_sharded(model: Any) -> bool:
     """Whether each forward talks to the other ranks."""
-    return neighbours.several_ranks() and (
+    return third_party.several_ranks() and (
         any(hasattr(weight, "ds_id") or hasattr(weight, "device_mesh") for weight in model.parameters())
         or any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules())
         or bool(getattr(model, "_tp_size", None))
@@ -36,14 +37,14 @@ def of_the_first(arguments: Arguments, hints: Hints) -> tuple[dict[str, Any], Hi
 
 
 def refuse_parts_of_rows(text_model: Any) -> None:
-    if neighbours.several_ranks() and any(
+    if third_party.several_ranks() and any(
         each._has_part_of_a_row(text_model, {}) for each in (context_parallel, deepspeed)
     ):
         raise Unchecked("Under sequence parallelism, no rank has a whole sample. Check a run without it.")
 
 
 def from_each(value: Any) -> list[Any]:
-    if not neighbours.several_ranks():
+    if not third_party.several_ranks():
         return [value]
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)

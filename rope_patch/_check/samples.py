@@ -12,7 +12,7 @@ from rope_patch._batch.arguments import TYPES, Arguments, has_mrope_ids, has_pla
 from rope_patch._batch.record import Batch
 from rope_patch._batch.samples import starts_from_numbers
 from rope_patch._check.result import Unchecked
-from rope_patch._integrations.transformers.text.unpacking import ABOUT_THE_ROW
+from rope_patch._forward.unpacking import ABOUT_THE_ROW
 
 _ABOUT_THE_BATCH = (*ABOUT_THE_ROW, "packed_seq_lengths", "attention_mask", "position_ids")
 
@@ -30,10 +30,12 @@ class Sample:
 
 def take_apart(arguments: Arguments, batch: Batch) -> list[Sample]:
     """With the arguments that have a value for each token, and those that are no tensors."""
-    real = torch.ones(batch.rows, batch.length, dtype=torch.bool) if batch.real is None else batch.real
-    rows, columns = real.nonzero().T
-    edges = [*_starts(arguments, batch, real)[real].nonzero()[:, 0].tolist(), len(rows)]
-    ids = arguments["input_ids"].cpu() if "input_ids" in arguments else torch.full(real.shape, -1)
+    attention_mask = (
+        torch.ones(batch.rows, batch.length, dtype=torch.bool) if batch.attention_mask is None else batch.attention_mask
+    )
+    rows, columns = attention_mask.nonzero().T
+    edges = [*_starts(arguments, batch, attention_mask)[attention_mask].nonzero()[:, 0].tolist(), len(rows)]
+    ids = arguments["input_ids"].cpu() if "input_ids" in arguments else torch.full(attention_mask.shape, -1)
     kept = {key: value for key, value in arguments.items() if key not in _ABOUT_THE_BATCH}
     for_tokens = {key: value for key, value in kept.items() if _is_for_tokens(key, value, batch)}
     options = {key: value for key, value in kept.items() if isinstance(value, bool | int | float | str)}
@@ -76,20 +78,23 @@ def _is_for_tokens(key: str, value: Any, batch: Batch) -> bool:
     return shaped and not key.startswith("pixel") and not key.endswith("_thw")
 
 
-def _starts(arguments: Arguments, batch: Batch, real: Tensor) -> Tensor:
+def _starts(arguments: Arguments, batch: Batch, attention_mask: Tensor) -> Tensor:
     """Every way in which a collator may mean a boundary, whether or not the model follows it."""
-    starts, mask = batch.first_tokens() | (real & (real.cumsum(1) == 1)), arguments.get("attention_mask")
+    starts, mask = (
+        batch.first_tokens() | (attention_mask & (attention_mask.cumsum(1) == 1)),
+        arguments.get("attention_mask"),
+    )
     if mask is None and batch.unclear is not None:
         raise Unchecked(
             "Some position ids fall or repeat, but do not read as packed samples. Pass cu_seq_lens_q if they are "
             "meant as packing, and an attention_mask if not."
         )
     if has_mrope_ids(arguments):
-        starts = starts | (real & (arguments["position_ids"] == 0).all(0).cpu())
+        starts = starts | (attention_mask & (arguments["position_ids"] == 0).all(0).cpu())
     if isinstance(mask, Tensor) and mask.ndim == 2:
-        return starts | starts_from_numbers(mask.cpu(), real)
+        return starts | starts_from_numbers(mask.cpu(), attention_mask)
     if isinstance(mask, Tensor):
-        return starts | (real & ~_allowed(mask[:, 0]).tril(-1).any(-1).cpu())
+        return starts | (attention_mask & ~_allowed(mask[:, 0]).tril(-1).any(-1).cpu())
     return starts
 
 

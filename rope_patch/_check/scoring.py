@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rope_patch import _savings
 from rope_patch._batch.arguments import Arguments
-from rope_patch._integrations.transformers import backbones
+from rope_patch._models import backbones
+from rope_patch._reporting import optimisations
 
 _LOGITS_AT_ONCE = 2**24
 # Set while Unsloth's GRPO trainer calls the model, which then skips its head.
@@ -92,8 +92,8 @@ def leaving_no_trace(model: Any) -> Iterator[None]:
         devices = {weight.device.index for weight in model.parameters() if weight.is_cuda}
         stack.enter_context(torch.random.fork_rng(devices=devices))
         stack.enter_context(torch.no_grad())
-        stack.callback(_savings.tokens.update, _savings.tokens.copy())
-        stack.callback(_savings.tokens.clear)
+        stack.callback(optimisations.tokens.update, optimisations.tokens.copy())
+        stack.callback(optimisations.tokens.clear)
         # A weight that autocast has cached without its gradient would get none in the step that follows.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)

@@ -13,7 +13,7 @@ from rope_patch._batch.arguments import tokens_of
 from rope_patch._check import ranks, scoring
 from rope_patch._check.comparison import check
 from rope_patch._check.result import Finding, Result, Unchecked, combined
-from rope_patch._integrations.transformers import backbones
+from rope_patch._models import backbones
 from rope_patch._patching import Ledger
 from rope_patch._patching.ledger import Function
 

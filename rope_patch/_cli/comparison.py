@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 
 import rope_patch
-from rope_patch._registry import FAMILIES
+from rope_patch._models import FAMILIES
 from rope_patch.testing import tiny_model
 
 _FAMILIES = ("llama", "qwen3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "deepseek_v3")

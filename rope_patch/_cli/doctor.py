@@ -14,11 +14,12 @@ from typing import Any
 import torch
 
 import rope_patch
-from rope_patch import _backend, _tested
 from rope_patch._cli import faults
 from rope_patch._integrations import all_patches
-from rope_patch._patching.report import Report
-from rope_patch._registry import FAMILIES
+from rope_patch._kernels import availability
+from rope_patch._models import FAMILIES
+from rope_patch._reporting import versions
+from rope_patch._reporting.report import Report
 
 _PACKAGES = (
     "torch", "triton", "transformers", "trl", "peft", "accelerate", "unsloth", "liger-kernel", "flash-attn",
@@ -29,9 +30,9 @@ _NOT_IMPORTED = ("unsloth", "megatron")
 
 
 def main(*, as_json: bool) -> int:
-    _backend.requested()
+    availability.requested()
     os.environ["HF_HUB_OFFLINE"] = "1"
-    packages = _tested.installed(_PACKAGES)
+    packages = versions.installed(_PACKAGES)
     stack = {"rope_patch": rope_patch.__version__, "python": platform.python_version(), **packages}
     device = "cuda" if torch.cuda.is_available() else "cpu"
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())] if device == "cuda" else []
@@ -49,7 +50,7 @@ def main(*, as_json: bool) -> int:
         "ok": any(check.outcome == "ok" for check in checks) and not any(check.failed for check in checks),
         "stack": stack,
         "gpus": gpus,
-        "untested": _tested.newer_than_tested(packages),
+        "untested": versions.newer_than_tested(packages),
         "advice": _advice(packages),
         "failed_imports": failed_imports,
         "faults": [_describe(fault, report) for fault in faults.of_stack(packages)],

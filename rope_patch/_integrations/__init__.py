@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from rope_patch._integrations import accelerate, deepspeed, liger, megatron, sharing, transformers, trl, unsloth
+from rope_patch._models import Family
 from rope_patch._patching import Patch
-from rope_patch._registry import Family
 
 
 def all_patches(families: Collection[Family]) -> list[Patch]:

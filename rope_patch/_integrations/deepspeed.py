@@ -8,11 +8,10 @@ from typing import Any
 from rope_patch._batch.arguments import Arguments
 from rope_patch._batch.samples import has_later_samples
 from rope_patch._errors import RopePatchError
-from rope_patch._integrations import neighbours
+from rope_patch._models import Family, third_party
 from rope_patch._patching import Ledger, Patch, origin, require
 from rope_patch._patching.ledger import Function
 from rope_patch._patching.views import LayerView
-from rope_patch._registry import Family
 
 _MODULE = "deepspeed.runtime.sequence_parallel.ulysses_sp"
 
@@ -23,7 +22,7 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
 
 def _install(module: ModuleType, ledger: Ledger) -> None:
     ledger.wrap(require(module, "UlyssesSPAttentionHF"), "forward", _checking_whole_rows)
-    neighbours.leave_packing_to(_has_part_of_a_row, ledger)
+    third_party.leave_packing_to(_has_part_of_a_row, ledger)
 
 
 def _has_part_of_a_row(model: Any, arguments: Arguments) -> bool:

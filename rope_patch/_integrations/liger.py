@@ -5,9 +5,9 @@ from types import ModuleType
 from typing import Any
 
 from rope_patch._integrations.transformers.rotary import fusion
+from rope_patch._models import Family
 from rope_patch._patching import Ledger, NotNeeded, Patch, require
 from rope_patch._patching.ledger import Function
-from rope_patch._registry import Family
 
 
 def patches(families: Collection[Family]) -> Iterator[Patch]:

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from rope_patch import _notices
 from rope_patch._errors import RopePatchError
+from rope_patch._models import Family
 from rope_patch._patching import Ledger, Patch, parameter_names, require
 from rope_patch._patching.ledger import Function
-from rope_patch._registry import Family
+from rope_patch._reporting import notices
 
 _MODULE = "megatron.core.fusions.fused_mla_yarn_rope_apply"
 _KERNELS = ("rotary_fwd_q_kernel", "rotary_bwd_q_kernel", "rotary_fwd_kv_kernel", "rotary_bwd_kv_kernel")
@@ -94,7 +94,7 @@ def _with_whole_blocks(original: Function, heads_at: int) -> Function:
         heads, block = args[heads_at], kwargs["BLOCK_H"]
         if block < heads and heads % block:
             kwargs["BLOCK_H"] = math.gcd(heads, block)
-            _notices.say_once(
+            notices.say_once(
                 "megatron_mla_heads",
                 f"Megatron's MLA RoPE would write past its tensors with {heads} heads in blocks of {block}. "
                 "It now runs with blocks that divide the heads.",

@@ -8,7 +8,7 @@ import torch
 import triton
 from packaging.version import Version
 
-from rope_patch._backend import KernelBuildError
+from rope_patch._kernels.availability import KernelBuildError
 
 # The releases whose compiled kernels take the argument list below. Any other goes through Triton's own launcher.
 _CAN_RELAUNCH = (3, 3) <= Version(triton.__version__).release < (3, 9)

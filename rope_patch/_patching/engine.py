@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 import torch
 import wrapt
 
-from rope_patch import _notices, _tested
 from rope_patch._errors import RopePatchError
 from rope_patch._patching.ledger import Ledger
 from rope_patch._patching.patch import NotNeeded, Patch, Unsupported
-from rope_patch._patching.report import NOT_INSTALLED, Entry, State
+from rope_patch._reporting import notices, versions
+from rope_patch._reporting.report import NOT_INSTALLED, Entry, State
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class Engine:
     @_neutral_context()
     def _install_all(self, module: str) -> None:
         if self.applied:
-            _tested.say_if_too_old(module.partition(".")[0])
+            versions.say_if_too_old(module.partition(".")[0])
         for patch in self._patches:
             if patch.module != module or self.settings.excludes(patch):
                 continue
@@ -155,7 +155,7 @@ class Engine:
                 message = f"patch {patch.name!r} is not active for {patch.target}: {outcome.reason}."
                 if self.settings.strict:
                     raise RopePatchError(f"{message} Pass skip=[{patch.name!r}] to go on without it.")
-                _notices.say_once(message, f"{message} The other patches go on.")
+                notices.say_once(message, f"{message} The other patches go on.")
 
     def _install(self, patch: Patch, earlier: _Outcome | None) -> None:
         outcome = _Outcome("active")
@@ -219,9 +219,9 @@ def _required_first(patches: list[Patch]) -> list[Patch]:
 def _blaming_age(module: str, reason: str) -> str:
     """Installers word a misfit as a change upstream. In a release from before the tested ones, it is the opposite."""
     library = module.partition(".")[0]
-    if "no longer" not in reason or not (version := _tested.imported_too_old(library)):
+    if "no longer" not in reason or not (version := versions.imported_too_old(library)):
         return reason
-    return f"{library} {version} is too old for it; upgrade to {_tested.OLDEST[library]} or later"
+    return f"{library} {version} is too old for it; upgrade to {versions.OLDEST[library]} or later"
 
 
 def _exists(module: str) -> bool:

@@ -39,7 +39,7 @@ class LayerView(View):
         return type(self._target)
 
 
-def twin(module: torch.nn.Module, **swapped: Any) -> Any:
+def shallow_copy(module: torch.nn.Module, **swapped: Any) -> Any:
     """A second instance with the same weights and children, whose own methods see what was swapped too."""
     other = object.__new__(type(module))
     vars(other).update(vars(module), **swapped)

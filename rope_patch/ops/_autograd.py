@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from rope_patch import _backend
-from rope_patch._backend import KernelBuildError
-from rope_patch._kernels import latent, rotary
+from rope_patch._kernels import availability, latent, rotary
+from rope_patch._kernels.availability import KernelBuildError
 from rope_patch._kernels.norm_gradient import norm_gradients
 from rope_patch.ops import _reference
 from rope_patch.ops._reference import Pair
@@ -112,7 +111,7 @@ def _by_kernel(kernel: Callable[..., Gradients], *arguments: Any) -> Gradients |
         try:
             return kernel(*arguments)
         except KernelBuildError as error:
-            _backend.give_up_on_triton(error)
+            availability.give_up_on_triton(error)
     return None
 
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from rope_patch import _backend
-from rope_patch._backend import KernelBuildError
+from rope_patch._kernels import availability
+from rope_patch._kernels.availability import KernelBuildError
 
 Result = TypeVar("Result")
 
@@ -21,7 +21,7 @@ def kernels_serve(cos: torch.Tensor, sin: torch.Tensor, *tensors: torch.Tensor) 
     Tracers get the PyTorch maths, which Inductor fuses with its neighbours. So do tensor subclasses such as DTensor,
     float64, and tables that are being trained.
     """
-    if torch.compiler.is_compiling() or not _backend.use_triton(cos) or cos.requires_grad or sin.requires_grad:
+    if torch.compiler.is_compiling() or not availability.use_triton(cos) or cos.requires_grad or sin.requires_grad:
         return False
     return are_plain(cos, *tensors) and not (torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
 
@@ -39,7 +39,7 @@ def run(reference: Callable[..., Result], by_kernel: bool, *arguments: Any) -> R
         try:
             return getattr(_autograd(), reference.__name__)(*arguments)
         except KernelBuildError as error:
-            _backend.give_up_on_triton(error)
+            availability.give_up_on_triton(error)
     return reference(*arguments)
 
 

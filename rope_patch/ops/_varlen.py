@@ -26,7 +26,7 @@ BOTH_WAYS = (2**30, 2**30)
 Cut = tuple[int, int, int]
 
 
-class Work:
+class VarlenMetadata:
     """Which queries attend to which keys, on the device."""
 
     def __init__(self, queries: Segments, keys: Segments | None = None, cuts: list[Cut] | None = None) -> None:
@@ -38,7 +38,9 @@ class Work:
         self.repeat: Repeat | None = None
 
     @classmethod
-    def of(cls, queries: Segments, keys: Segments, heads: int, head_dim: int, device: torch.device) -> "Work | None":
+    def of(
+        cls, queries: Segments, keys: Segments, heads: int, head_dim: int, device: torch.device
+    ) -> "VarlenMetadata | None":
         """From segments on the host, in as many calls as the kernel needs. None if one segment is too much for it."""
         cuts = None
         if not one_call_takes(int(queries.cu_seqlens[-1]), len(queries.cu_seqlens) - 1, heads, head_dim):
@@ -68,8 +70,8 @@ def find_kernel() -> bool:
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, scale: float | None, work: Work, window: tuple[int, int],
-    row_ends: Work | None = None,
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, work: VarlenMetadata, window: tuple[int, int],
+    row_ends: VarlenMetadata | None = None,
 ) -> Tensor:  # fmt: skip
     """Takes ``[batch, heads, seq, dim]`` and returns ``[batch, seq, heads, dim]``, like transformers' functions.
 
@@ -86,14 +88,14 @@ def attend(
         value = torch.nn.functional.pad(value, (0, head - width))
     options = {"scale": scale, **({"enable_gqa": heads != key.shape[1]} if _kernel.asks_for_grouping else {})}
 
-    def run(part: Work, window: tuple[int, int], beneath: Tensor | None) -> Tensor:
+    def run(part: VarlenMetadata, window: tuple[int, int], beneath: Tensor | None) -> Tensor:
         output = _call(unpad(query, part.queries.indices), key, value, part, window_size=window, **options)
         return pad(output[..., :width] if width < head else output, part.queries.indices, batch * length, beneath)
 
     return run(work, window, None if row_ends is None else run(row_ends, BOTH_WAYS, None)).unflatten(0, (batch, length))
 
 
-def _call(query: Tensor, key: Tensor, value: Tensor, work: Work, **options: Any) -> Tensor:
+def _call(query: Tensor, key: Tensor, value: Tensor, work: VarlenMetadata, **options: Any) -> Tensor:
     cu_q, cu_k = (each.cu_seqlens.to(query.device) for each in (work.queries, work.keys))
     # Told that every segment is one token, the kernel switches to a layout meant for decoding.
     longest = [max(each.max_seqlen, 2) for each in (work.queries, work.keys)]

@@ -6,7 +6,7 @@ import numpy as np
 import tokenizers
 import transformers
 
-from rope_patch._registry import family_named
+from rope_patch._models import family_named
 
 TRANSFORMERS_5 = not transformers.__version__.startswith("4.")
 

@@ -3,7 +3,7 @@
 import torch
 
 from rope_patch.testing._processors import PAD
-from tests.multimodal.reference import padded
+from tests.forward.vision.reference import padded
 from tests.support.stack import DEVICE
 
 

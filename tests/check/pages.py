@@ -1,6 +1,6 @@
 """The catalogue's pages that have no case in test_catalogue.py."""
 
-# Their cases are in tests/unsloth/test_check.py.
+# Their cases are in tests/integrations/unsloth/test_check.py.
 IN_UNSLOTH = (
     "unsloth-dropped-scaling", "unsloth-dynamic-ntk", "unsloth-ignored-position-ids", "unsloth-linear-replaces-yarn",
     "unsloth-non-causal-attention", "unsloth-padding-and-packing", "unsloth-positions-past-table",

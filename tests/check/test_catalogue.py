@@ -9,10 +9,10 @@ import torch
 
 import rope_patch
 from rope_patch.testing._processors import IMAGE
-from tests.boundaries.kernels import use_flash
 from tests.check.batches import in_rows, packed, words
 from tests.check.pages import IN_UNSLOTH, NOT_IN_THE_FORWARD
-from tests.multimodal.reference import Sample, collate, model_of, types_of
+from tests.forward.kernels import use_flash
+from tests.forward.vision.reference import Sample, collate, model_of, types_of
 from tests.support import catalogue
 from tests.support.stack import DEVICE, STACK
 

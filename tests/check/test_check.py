@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rope_patch
-from rope_patch import _savings
+from rope_patch._reporting import optimisations
 from rope_patch.testing._processors import IMAGE
 from tests.check.batches import in_rows, packed, words
-from tests.multimodal.reference import Sample, collate, model_of, types_of
+from tests.forward.vision.reference import Sample, collate, model_of, types_of
 from tests.support.process import ROOT
 from tests.support.stack import DEVICE
 
@@ -206,7 +206,7 @@ def test_only_the_patched_scores_come_from_each_token_once():
 
 
 def test_a_fault_that_only_sharing_has_is_found(monkeypatch):
-    from rope_patch._integrations.transformers.text import once
+    from rope_patch._forward import once
 
     flatten = once.flat_arguments
     monkeypatch.setattr(
@@ -232,7 +232,7 @@ def test_it_leaves_no_trace(caplog):
         modules = [(each.training, len(each._forward_hooks), len(each._forward_pre_hooks)) for each in model.modules()]
         report = rope_patch.status()
         patches = [(each.name, each.target, each.state) for each in report.entries]
-        return [each.tolist() for each in tensors], modules, patches, report.repairs, dict(_savings.tokens)
+        return [each.tolist() for each in tensors], modules, patches, report.repairs, dict(optimisations.tokens)
 
     before = state()
     with rope_patch.each_token_once():

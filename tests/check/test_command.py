@@ -15,8 +15,8 @@ from tests.support import process
 START = """
 import sys, torch, transformers
 from tests.check.batches import packed
-from tests.multimodal.reference import model_of
-from tests.multimodal.training import QUIET
+from tests.forward.vision.reference import model_of
+from tests.forward.vision.training import QUIET
 
 model, batch = model_of("llama").train(), packed(6, 5)
 batch["labels"] = batch["input_ids"]

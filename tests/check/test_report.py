@@ -8,11 +8,11 @@ import transformers
 
 import rope_patch
 from rope_patch._integrations import all_patches
-from rope_patch._registry import FAMILIES
-from rope_patch._repairs import REPAIRS
+from rope_patch._models import FAMILIES
+from rope_patch._reporting.repairs import REPAIRS
 from rope_patch.testing import tiny_image, tiny_processor
 from tests.check.batches import in_rows, packed, words
-from tests.multimodal.reference import model_of
+from tests.forward.vision.reference import model_of
 from tests.support.process import ROOT
 
 

@@ -6,9 +6,9 @@ import transformers
 
 import rope_patch
 from tests.check.batches import packed, words
-from tests.multimodal.reference import model_of
-from tests.multimodal.training import QUIET
-from tests.once import test_trainers as runs
+from tests.forward.vision.reference import model_of
+from tests.forward.vision.training import QUIET
+from tests.integrations.trl import test_token_savings as runs
 
 
 @pytest.mark.parametrize(

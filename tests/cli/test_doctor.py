@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import rope_patch
-from rope_patch import _tested
 from rope_patch._cli import comparison, doctor, main
+from rope_patch._reporting import versions
 from tests.support import process
 from tests.support.stack import has_family
 
@@ -55,10 +55,10 @@ def test_a_skipped_patch_leaves_its_fault_unmended(monkeypatch, capsys):
 
 def test_it_says_when_flash_linear_attention_is_missing(monkeypatch, capsys):
     monkeypatch.setattr(comparison, "run", lambda device: [])
-    installed = _tested.installed
+    installed = versions.installed
     for kernels in ([], ["flash-linear-attention"]):
         monkeypatch.setattr(doctor, "_PACKAGES", ["torch", *kernels])
-        monkeypatch.setattr(_tested, "installed", lambda names: dict.fromkeys(names, "99") | installed(names))
+        monkeypatch.setattr(versions, "installed", lambda names: dict.fromkeys(names, "99") | installed(names))
         main(["doctor"])
         assert ("pip install flash-linear-attention" in capsys.readouterr().out) == (not kernels)
 

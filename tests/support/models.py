@@ -4,7 +4,7 @@ import torch
 
 import rope_patch
 from rope_patch._integrations import all_patches
-from rope_patch._registry import FAMILIES
+from rope_patch._models import FAMILIES
 from rope_patch.testing import tiny_image, tiny_processor
 from tests.support.stack import DEVICE
 

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from rope_patch._registry import FAMILIES
+from rope_patch._models import FAMILIES
 
 # The name of a file in tests/stacks, set by `make test-stacks`.
 STACK = os.environ.get("ROPE_PATCH_TEST_STACK", "newest")

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator
 from functools import partial
 
 from rope_patch._integrations.accelerate import context_parallel, device_map
+from rope_patch._models import Family
 from rope_patch._patching import Patch
-from rope_patch._registry import Family
 
 
 def patches(families: Collection[Family]) -> Iterator[Patch]:

@@ -7,8 +7,8 @@ import inspect
 from types import MethodType, ModuleType
 from typing import Any
 
+from rope_patch._models import Family
 from rope_patch._patching import Ledger
-from rope_patch._registry import Family
 
 _KEPT = "_old_forward"
 

@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from rope_patch._forward.once import SHARING
 from rope_patch._integrations.sharing.switches import unsloths_grpo_trainer
-from rope_patch._integrations.transformers import backbones
-from rope_patch._integrations.transformers.text.once import SHARING
+from rope_patch._models import backbones
 from rope_patch._patching import Ledger, NotNeeded, origin, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function

@@ -5,8 +5,8 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from rope_patch import _hints
-from rope_patch._integrations.transformers import backbones
+from rope_patch._forward import context
+from rope_patch._models import backbones
 from rope_patch._patching import Ledger, NotNeeded, origin, parameter_names, require
 from rope_patch._patching.ledger import Function
 
@@ -67,7 +67,7 @@ def _sharing(ledger: Ledger, original: Function, drop: bool = True) -> Function:
     def score(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not _has_a_known_head(trainer, ledger):
             return original(trainer, *args, **kwargs)
-        with _hints.given(share=True, drop=drop):
+        with context.given(share=True, drop=drop):
             return original(trainer, *args, **kwargs)
 
     return score
@@ -84,7 +84,7 @@ def _dropping_padding(ledger: Ledger, original: Function) -> Function:
         if getattr(trainer, "compute_loss_func", None) is not None:
             ledger.note("padding is computed for a compute_loss_func, which may read it")
             return original(trainer, *args, **kwargs)
-        with _hints.given(drop=True, **_hints.labels_in(inputs)):
+        with context.given(drop=True, **context.labels_in(inputs)):
             return original(trainer, *args, **kwargs)
 
     return compute_loss

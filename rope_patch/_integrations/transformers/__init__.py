@@ -3,15 +3,16 @@
 from collections.abc import Collection, Iterator
 from functools import partial
 
-from rope_patch._integrations.transformers import architectures, generation, logs, proof
-from rope_patch._integrations.transformers.config import agreement, config_keys, dynamic, length, precision
+from rope_patch._forward import entry as text_entry
+from rope_patch._forward import fallback, linear_attention, once, routes
+from rope_patch._forward.vision import model as vision_entry
+from rope_patch._generation import guards, position_history, recurrent_cache
+from rope_patch._integrations.transformers import architectures, logs
 from rope_patch._integrations.transformers.rotary import functions, fusion
-from rope_patch._integrations.transformers.text import entry as text_entry
-from rope_patch._integrations.transformers.text import fallback, linear_attention, once, recurrent_cache, routes
-from rope_patch._integrations.transformers.vision import cache, indices, processor, tower
-from rope_patch._integrations.transformers.vision import entry as vision_entry
+from rope_patch._integrations.transformers.vision import indices, processor, tower
+from rope_patch._models import Family, trial, with_vision
 from rope_patch._patching import Patch
-from rope_patch._registry import Family, with_vision
+from rope_patch._rotary import agreement, config_keys, dynamic, length, precision
 
 _ALL_MODELS = "transformers.modeling_utils"
 
@@ -44,21 +45,23 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
         for name, fact, install, requires in _FOR_EACH_FAMILY:
             if getattr(family, fact) and given.issuperset(requires):
                 given.add(name)
-                install = partial(proof.on_trial, name, install) if family.source == "user" else install
+                install = partial(trial.on_trial, name, install) if family.source == "user" else install
                 yield Patch(
                     name,
                     family.module,
                     partial(install, family),
                     family.name,
                     requires=requires,
-                    offered=family.source == "census",
+                    offered=family.source == "sweep",
                 )
     yield Patch("other_architectures", _ALL_MODELS, architectures.install)
     yield Patch("packing", _ALL_MODELS, fallback.install, requires=("other_architectures",))
     yield Patch("other_architectures", "peft.tuners.tuners_utils", architectures.install_for_peft)
     yield Patch("config_keys", "transformers.configuration_utils", config_keys.install)
     yield Patch("linear_attention_packing", "transformers.cache_utils", recurrent_cache.install)
-    yield Patch("generation_guards", "transformers.generation.utils", generation.install)
+    yield Patch("generation_guards", "transformers.generation.utils", guards.install)
     yield Patch("trainer_logs", "transformers.trainer", logs.install)
-    yield Patch("multimodal_positions", "transformers.cache_utils", cache.install, serves=with_vision(families))
+    yield Patch(
+        "multimodal_positions", "transformers.cache_utils", position_history.install, serves=with_vision(families)
+    )
     yield from processor.patches(families)

@@ -12,14 +12,13 @@ from typing import Any
 
 import torch
 
-from rope_patch import _hints
-from rope_patch._integrations.transformers import backbones, coverage
+from rope_patch._forward import context, fallback
 from rope_patch._integrations.transformers.rotary.functions import LATENT, TEXT
-from rope_patch._integrations.transformers.text import fallback
+from rope_patch._models import FOUND, PACK_BY_MASKS, PROVED, Family, all_families, backbones, modeling
 from rope_patch._patching import Ledger, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
-from rope_patch._registry import FOUND, PACK_BY_MASKS, PROVED, Family, all_families, modeling
+from rope_patch._reporting import coverage
 
 # For each model that has been called: whether it is a causal text model.
 _is_text_model: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
@@ -91,7 +90,7 @@ def _call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         or not coverage.is_wanted(model)
     ):
         return torch.nn.Module.__call__(model, *args, **kwargs)
-    if ((hints := _hints.current()).share or hints.drop) and not fallback.packs_by_masks(model):
+    if ((hints := context.current()).share or hints.drop) and not fallback.packs_by_masks(model):
         reason = f"no token is saved in {type(model).__name__}, whose layers are not known to take one flat row"
         engine.active["other_architectures", "transformers.modeling_utils"].note(reason)
     outer = {} if model is _outermost.model else _outermost.arguments
@@ -106,9 +105,9 @@ def _called(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterat
         coverage.say_what_is_missing(model)
     names = list(inspect.signature(model.forward).parameters) if len(args) > 1 else ["input_ids"]
     _outermost.model, _outermost.arguments = model, {**dict(zip(names, args, strict=False)), **kwargs}
-    saving = (hints := _hints.current()).share or hints.drop
+    saving = (hints := context.current()).share or hints.drop
     try:
-        with _hints.given(model=model, **_hints.labels_in(kwargs)) if saving else contextlib.nullcontext():
+        with context.given(model=model, **context.labels_in(kwargs)) if saving else contextlib.nullcontext():
             yield
     finally:
         _outermost.model = _outermost.arguments = None
@@ -139,7 +138,7 @@ def _meet(backbone: Any) -> None:
         name,
         prefix="",
         module=own.__module__,
-        source="census",
+        source="sweep",
         attention=None if attention is None else type(attention).__name__,
         rotary=type(rotary).__name__ if hasattr(rotary, "rope_type") else None,
         text_model=own.__name__,

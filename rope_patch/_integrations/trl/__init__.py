@@ -5,8 +5,8 @@ from functools import partial
 
 from rope_patch._integrations.trl import collators, grpo, ignored, scaling, vllm
 from rope_patch._integrations.trl.copies import replaced_by_unsloth
+from rope_patch._models import Family, with_vision
 from rope_patch._patching import Patch
-from rope_patch._registry import Family, with_vision
 
 _MODULES = {name: f"trl.trainer.{name.lower()}_trainer" for name in ("GRPO", "RLOO", "SFT", "DPO", "KTO", "Reward")}
 _ONLINE_DPO = ("trl.trainer.online_dpo_trainer", "trl.experimental.online_dpo.online_dpo_trainer")

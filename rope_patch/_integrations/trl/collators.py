@@ -6,15 +6,15 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from rope_patch import _notices
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations.transformers.vision import processor
 from rope_patch._integrations.trl import packing, rows, scan, videos
 from rope_patch._integrations.trl.copies import replaced_by_unsloth
+from rope_patch._models import FAMILIES, with_vision
 from rope_patch._patching import Ledger, parameter_names, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
-from rope_patch._registry import FAMILIES, with_vision
+from rope_patch._reporting import notices
 
 _COLLATORS = {
     "SFTTrainer": "DataCollatorForVisionLanguageModeling",
@@ -77,7 +77,7 @@ def _init_for_media(name: str, has_collator: bool, original: Function) -> Functi
             )
         if not noticed:
             message = f"{name} looks for media only in an image column. It now takes videos, and those in messages."
-            _notices.repaired("unseen_media", message)
+            notices.repaired("unseen_media", message)
             given["train_dataset"] = _outline(dataset, first)
         flat = name == "SFTTrainer" and packing.is_asked_for(settings)
         with packing.hidden_from_trl(settings) if flat else contextlib.nullcontext():

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from rope_patch import _hints
 from rope_patch._batch.arguments import TYPES
 from rope_patch._batch.media import SECONDS, VIDEO
 from rope_patch._errors import RopePatchError
+from rope_patch._forward import context
 from rope_patch._integrations.transformers.vision import processor
 from rope_patch._integrations.trl import rows, scan, videos
 from rope_patch._integrations.trl.collators import keep_media_columns
@@ -147,7 +147,7 @@ def score_completions_as_text(original: Function) -> Function:
         if TYPES in kwargs and TYPES not in names and has_our_positions(self.model):
             del kwargs[TYPES]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_hints.given(prompt_columns=inputs["input_ids"].shape[1] - inputs["logits_to_keep"]))
+            stack.enter_context(context.given(prompt_length=inputs["input_ids"].shape[1] - inputs["logits_to_keep"]))
             if (row_videos := _scored.get()) is not None:
                 kwargs = {key: value for key, value in kwargs.items() if key not in _VIDEO_KEYS}
                 stack.enter_context(_dealing_videos(inputs[names[0]], row_videos, inputs["input_ids"]))

@@ -4,10 +4,11 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from rope_patch import _hints, _notices
+from rope_patch._forward import context
 from rope_patch._integrations.trl import scan
 from rope_patch._patching import Ledger, parameter_names, require
 from rope_patch._patching.ledger import Function
+from rope_patch._reporting import notices
 
 
 def install_reward(module: ModuleType, ledger: Ledger) -> None:
@@ -33,7 +34,7 @@ def _say_so(advice: str, column_taken: str | None, original: Function) -> Functi
         dataset = dict(zip(names, args, strict=False), **kwargs).get("train_dataset")
         takes_images = dataset is not None and column_taken in next(iter(dataset), {})
         if scan.holds([dataset], ["video"] if takes_images else ["image", "video"]):
-            _notices.say_once(advice, advice)
+            notices.say_once(advice, advice)
         original(self, *args, **kwargs)
 
     return init
@@ -47,7 +48,7 @@ def _score_completions_as_text(original: Function) -> Function:
         columns = given["prompt_ids"].shape[1]
         if not given.get("vision_inputs"):  # TRL then cuts the prompt to fit
             columns = min(columns, max(self.max_length - given["completion_ids"].shape[1], 0))
-        with _hints.given(prompt_columns=columns):
+        with context.given(prompt_length=columns):
             return original(self, *args, **kwargs)
 
     return forward

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from rope_patch._integrations.transformers.config import length, settings
-from rope_patch._scaling import Scaling
+from rope_patch._rotary import length, settings
+from rope_patch._rotary.scaling import Scaling
 
 
 def multimodal_model(model: torch.nn.Module) -> Any:

@@ -129,20 +129,22 @@ class EndToEnd:
         if not processor.is_patched(self.padded.processor):
             raise RopePatchError(_NEEDS_PATCHES)
         batch = dict(self.padded([row for each in examples for row in (each if isinstance(each, list) else [each])]))
-        real = batch.pop("attention_mask").bool()
-        if self.max_length is not None and (longest := real.sum(1).max(0)).values > self.max_length:
+        attention_mask = batch.pop("attention_mask").bool()
+        if self.max_length is not None and (longest := attention_mask.sum(1).max(0)).values > self.max_length:
             raise RopePatchError(
                 f"Row {int(longest.indices)} of a batch has {int(longest.values)} tokens, and max_length is "
                 f"{self.max_length}. Samples with images are not cut: raise SFTConfig's max_length or set it to None."
             )
         # The model finds the images by their ids.
         batch = {key: value for key, value in batch.items() if key not in (TYPES, "token_type_ids")}
-        positions = (real.cumsum(1) - 1)[real]
+        positions = (attention_mask.cumsum(1) - 1)[attention_mask]
         # Any padding is one more sample. No sample's first token is to be predicted from the one before it.
         extra = -len(positions) % (self.pad_to_multiple_of or 1)
         flat = {
-            "input_ids": pad(batch["input_ids"][real], (0, extra), value=self.padded.processor.tokenizer.pad_token_id),
-            "labels": pad(batch["labels"][real].masked_fill(positions == 0, -100), (0, extra), value=-100),
+            "input_ids": pad(
+                batch["input_ids"][attention_mask], (0, extra), value=self.padded.processor.tokenizer.pad_token_id
+            ),
+            "labels": pad(batch["labels"][attention_mask].masked_fill(positions == 0, -100), (0, extra), value=-100),
             "position_ids": torch.cat([positions, torch.arange(extra)]),
         }
         return batch | {key: row[None] for key, row in flat.items()}

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rope_patch import _notices
 from rope_patch._errors import RopePatchError
+from rope_patch._reporting import notices
 
 Row = Mapping[str, Any]
 
@@ -19,7 +19,7 @@ def normalise(rows: Sequence[Row]) -> list[dict[str, Any]]:
     """Copies in which `images` and `videos` list a row's media in order, and its messages have a part for each."""
     columns = [column for column in ("images", "image") if column in rows[0]]
     if columns and any(row.get(columns[0]) is None for row in rows):
-        _notices.repaired("text_only_rows", "some rows have None for their images. They are plain text.")
+        notices.repaired("text_only_rows", "some rows have None for their images. They are plain text.")
     return [{**row, "images": list(map(picture, row["images"]))} for row in map(gather_media, rows)]
 
 
@@ -58,7 +58,7 @@ def in_columns(row: Row, kind: str) -> list[Any]:
     if not items and (items := _listed(row.get(kind))) and kind == "video":
         items = [row[kind]]  # a list there is one video's frames
     if kind == "video" and items and not _is_meant_for_the_model(row, items[0]):
-        _notices.say_once(
+        notices.say_once(
             "video_column",
             f"the video column is left out of the samples: it holds {items[0]!r:.80}. To train on videos, give their "
             "files or frames, in rows whose 'prompt' or 'messages' is a list of messages.",

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from rope_patch import _notices
-from rope_patch._integrations.transformers.config import length, settings
 from rope_patch._integrations.trl import vllm
 from rope_patch._integrations.trl.models import checkpoint_of, unsaved_yarn
 from rope_patch._patching import Ledger, require
 from rope_patch._patching.ledger import Function
+from rope_patch._reporting import notices
+from rope_patch._rotary import length, settings
 
 
 def install(module: ModuleType, ledger: Ledger) -> None:
@@ -74,9 +74,9 @@ def _align_reference(trainer: Any) -> None:
             if hasattr(copy.rotary_emb, "config"):  # Unsloth's has none, and its tables follow the model's
                 length.rebuild(copy.rotary_emb, copy.config)
             message = f"the reference model was loaded without the policy's scaling, {wanted}. It now has it."
-            _notices.repaired("reference_scaling", message)
+            notices.repaired("reference_scaling", message)
         else:
-            _notices.say_once(
+            notices.say_once(
                 "other_reference",
                 f"the policy's scaling is {wanted} and the reference model's is {found}, so equal weights would not "
                 "give a KL of 0. If that is not meant, load the reference model with the policy's config.",
@@ -86,7 +86,7 @@ def _align_reference(trainer: Any) -> None:
 def _say_how_to_load(original: Function) -> Function:
     def save_pretrained(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if yarn := unsaved_yarn(self):
-            _notices.say_once(
+            notices.say_once(
                 "adapter_scaling",
                 f"an adapter is saved without its base model's scaling, {yarn}. After loading both, call "
                 f'rope_patch.apply(model, max_seq_length={yarn.covered_length}, scaling="yarn"). Or save model.config '

@@ -6,10 +6,10 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rope_patch import _notices
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations.transformers.vision.processor import Clip
 from rope_patch._integrations.trl.rows import Row, picture
+from rope_patch._reporting import notices
 
 
 def decode(processor: Any, rows: Sequence[Row]) -> list[list[Clip]]:
@@ -19,7 +19,7 @@ def decode(processor: Any, rows: Sequence[Row]) -> list[list[Clip]]:
         if _identity(video) not in clips:
             clips[_identity(video)] = _decode(processor.video_processor, video)
     if clips:
-        _notices.repaired("videos", "TRL does not carry videos through to the loss. Each pass now gets their frames.")
+        notices.repaired("videos", "TRL does not carry videos through to the loss. Each pass now gets their frames.")
     return [[clips[_identity(video)] for video in row["videos"]] for row in rows]
 
 
@@ -38,7 +38,7 @@ def _decode(video_processor: Any, video: Any) -> Clip:
             [source], None, sample, video_processor.sample_frames if sample else None
         )
     if not isinstance(source, str) and len(frames) < len(source):
-        _notices.say_once(
+        notices.say_once(
             "video_frames",
             f"the processor keeps {len(frames)} of a video's {len(source)} listed frames, as it would at inference. To "
             "keep them all, set processor.video_processor.do_sample_frames = False.",

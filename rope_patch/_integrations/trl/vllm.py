@@ -8,14 +8,14 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from rope_patch import _notices
 from rope_patch._errors import RopePatchError
-from rope_patch._integrations.transformers.config import settings
-from rope_patch._integrations.transformers.releases import has_rope_parameters
 from rope_patch._integrations.trl.models import checkpoint_of, unsaved_yarn
+from rope_patch._models.releases import has_rope_parameters
 from rope_patch._patching import Ledger, parameter_names, require
 from rope_patch._patching.ledger import Function
-from rope_patch._scaling import Scaling
+from rope_patch._reporting import notices
+from rope_patch._rotary import settings
+from rope_patch._rotary.scaling import Scaling
 
 _SAVE_IT = "save the scaled model with save_pretrained, and load that folder in both the trainer and vLLM"
 
@@ -43,7 +43,7 @@ def _start_with_the_scaling(original: Function) -> Function:
         policy = getattr(_trainer.get(), "model", None)
         if policy is not None and str(kwargs.get("model")) == checkpoint_of(policy) and (yarn := unsaved_yarn(policy)):
             kwargs["hf_overrides"] = {**_overrides(policy, yarn), **(kwargs.get("hf_overrides") or {})}
-            _notices.repaired("vllm_scaling", f"vLLM would start without the policy's scaling, {yarn}. It now has it.")
+            notices.repaired("vllm_scaling", f"vLLM would start without the policy's scaling, {yarn}. It now has it.")
         original(self, *args, **kwargs)
 
     return init
@@ -86,4 +86,4 @@ def _check_server(client: Any, checkpoint: str, yarn: Scaling, overrides: dict[s
     if found or served.get("model") == checkpoint:
         raise RopePatchError(f"The vLLM server runs without the policy's scaling, {yarn}. {way_out}")
     message = f"the vLLM server does not show whether it has the policy's scaling, {yarn}, which it needs."
-    _notices.say_once("vllm_server", f"{message} {way_out}")
+    notices.say_once("vllm_server", f"{message} {way_out}")

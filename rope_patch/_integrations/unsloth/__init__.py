@@ -9,8 +9,8 @@ import torch
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations.unsloth import causal, fast_models, kernels, loading, positions, rows, tables, trainer
 from rope_patch._integrations.unsloth.takeover import adapt, install_import_fixes, install_loader, install_packing
+from rope_patch._models import Family, with_vision
 from rope_patch._patching import Patch
-from rope_patch._registry import Family, with_vision
 
 __all__ = ["adapt", "correct_scaling", "patches", "prepare"]
 

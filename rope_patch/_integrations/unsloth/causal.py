@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from rope_patch import _notices
+from rope_patch._models import Family
 from rope_patch._patching import Ledger, NotNeeded, require
 from rope_patch._patching.ledger import Function
-from rope_patch._registry import Family
+from rope_patch._reporting import notices
 
 
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
@@ -27,7 +27,7 @@ def _causal_without_a_mask(attention: Function) -> Function:
     ) -> torch.Tensor:
         if attn_mask is None and query.shape[-2] == key.shape[-2] > 1 and not options.get("is_causal"):
             options["is_causal"] = True
-            _notices.say_once(
+            notices.say_once(
                 "unsloth_causal_attention",
                 "without xformers or flash-attn, this Unsloth release lets each token see the later ones. "
                 "Attention is causal now.",

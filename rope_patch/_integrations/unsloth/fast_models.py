@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
-from rope_patch import _notices
 from rope_patch._batch.arguments import tokens_of
 from rope_patch._errors import RopePatchError
-from rope_patch._integrations.transformers.config.length import text_models, warn_if_uncovered
-from rope_patch._integrations.transformers.config.settings import read_scaling
 from rope_patch._integrations.unsloth import loading, tables
 from rope_patch._integrations.unsloth.takeover import has_taken_over
+from rope_patch._models import Family
 from rope_patch._patching import Ledger, NotNeeded, parameter_names, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
-from rope_patch._registry import Family
-from rope_patch._scaling import LONGEST, check_length
+from rope_patch._reporting import notices
+from rope_patch._rotary.length import text_models, warn_if_uncovered
+from rope_patch._rotary.scaling import LONGEST, check_length
+from rope_patch._rotary.settings import read_scaling
 
 # Unsloth's decode step wants this many rows beyond the length of its key cache.
 _DECODE_SLACK = 2
@@ -56,7 +56,7 @@ def adopt_tables(decoder: Any) -> tables.Plan:
     tables.provide(decoder.rotary_emb, plan, max(cut_at or 1, longest or 1), None)
     if cut_at and longest and cut_at < longest:
         message = f"Unsloth cuts inputs at {cut_at:,} tokens. Pass max_seq_length={longest} to from_pretrained as well."
-        _notices.say_once("unsloth_max_seq_length", message)
+        notices.say_once("unsloth_max_seq_length", message)
     return plan
 
 
@@ -135,7 +135,7 @@ def _ready_tables(decoder: Any, inputs: Mapping[str, Any]) -> None:
     warn_if_uncovered(decoder.config)
     cached = _cached_length(inputs.get("past_key_values"))
     if not cached and read_scaling(decoder.config).parameters != plan.scaling.parameters:
-        _notices.say_once(
+        notices.say_once(
             "config_frequencies",
             "the config's rotary settings were edited after the model was loaded, and the model has not changed. "
             "rope_patch.apply(model) gives it the new ones.",
@@ -144,10 +144,10 @@ def _ready_tables(decoder: Any, inputs: Mapping[str, Any]) -> None:
     reach = length if inputs.get("position_ids") is None else _reach(inputs["position_ids"])
     if not cached and reach > max(rotary.current_rope_size, _unsloth_grows_to(decoder)):
         message = f"Unsloth's rotary table ends at {rotary.current_rope_size:,} positions. It now holds {reach:,}."
-        _notices.repaired("unsloth_table", message)
+        notices.repaired("unsloth_table", message)
     regime = plan.scaling.regime(reach)
     if regime is not None:
-        _notices.repaired("unsloth_scaling", f"Unsloth does not rescale {plan.scaling} with the length. It does now.")
+        notices.repaired("unsloth_scaling", f"Unsloth does not rescale {plan.scaling} with the length. It does now.")
     rows = max(reach, length + (_DECODE_SLACK if cached else 0), engine.settings.max_seq_length or 0)
     tables.provide(rotary, plan, rows, regime)
 

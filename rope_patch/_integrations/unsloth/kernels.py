@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from rope_patch import _backend, ops
+from rope_patch import ops
+from rope_patch._kernels import availability
 from rope_patch._patching import Ledger, Unsupported, require
 from rope_patch._patching.ledger import Function
 
@@ -41,7 +42,7 @@ def _fused(q_norm: Any, k_norm: Any, q: torch.Tensor, k: torch.Tensor, *tables: 
 def _fuse_trained_norms(own: Function) -> Function:
     def norm_and_rotate(q_norm: Any, k_norm: Any, q: torch.Tensor, k: torch.Tensor, *tables: Any) -> Pair:
         trained = q_norm.weight.requires_grad or k_norm.weight.requires_grad
-        return (_fused if trained and _backend.use_triton(q) else own)(q_norm, k_norm, q, k, *tables)
+        return (_fused if trained and availability.use_triton(q) else own)(q_norm, k_norm, q, k, *tables)
 
     return norm_and_rotate
 
@@ -63,7 +64,9 @@ class _NormToDo:
 
 
 def _put_off_norm(own: Function) -> Function:
-    return lambda norm, heads: _NormToDo(norm, heads, heads.shape) if _backend.use_triton(heads) else own(norm, heads)
+    return lambda norm, heads: (
+        _NormToDo(norm, heads, heads.shape) if availability.use_triton(heads) else own(norm, heads)
+    )
 
 
 def _finish_with_rotation(own: Function) -> Function:

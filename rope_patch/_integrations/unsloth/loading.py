@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from rope_patch import _notices
-from rope_patch._integrations.transformers.config.length import yarn_advice
-from rope_patch._integrations.transformers.config.settings import read_scaling, write_scaling
-from rope_patch._scaling import Scaling
+from rope_patch._reporting import notices
+from rope_patch._rotary.length import yarn_advice
+from rope_patch._rotary.scaling import Scaling
+from rope_patch._rotary.settings import read_scaling, write_scaling
 
 
 def correct_scaling(config: Any, requested: Mapping[str, Any] | None = None, *, keep_stretch: bool = True) -> None:
@@ -23,7 +23,7 @@ def correct_scaling(config: Any, requested: Mapping[str, Any] | None = None, *, 
         wanted = native.replaced_by(requested)
         if (wanted.kind, wanted.factor) != (loaded.kind, loaded.factor):
             _write(config, wanted, loaded.limit)
-            _notices.repaired("unsloth_scaling_argument", f"Unsloth ignored rope_scaling={wanted}. It is on now.")
+            notices.repaired("unsloth_scaling_argument", f"Unsloth ignored rope_scaling={wanted}. It is on now.")
     elif loaded.limit > native.limit and math.isclose(loaded.factor, loaded.limit / native.limit):
         if not keep_stretch:
             write_scaling(config, native)
@@ -37,13 +37,13 @@ def _correct_stretch(config: Any, native: Scaling, stretch: Scaling) -> None:
         # There was no scaling to lose, and the stretch is Unsloth's documented way. Some releases lose theta over it.
         _write(config, native.replaced_by({"rope_type": "linear", "factor": stretch.factor}), length)
         message = f"Unsloth stretches this model's {native.limit:,} positions linearly. {yarn_advice(native, length)}"
-        _notices.say_once("max_seq_length", message)
+        notices.say_once("max_seq_length", message)
         return
     _write(config, native, length)
     message = f"Unsloth replaced the model's rotary scaling, {native}, by a linear one. The model's own is kept."
     if length > native.covered_length:
         message += f" It covers {native.covered_length:,} of the {length:,} tokens. {yarn_advice(native, length)}"
-    _notices.repaired("unsloth_native_scaling", message)
+    notices.repaired("unsloth_native_scaling", message)
 
 
 def _write(config: Any, scaling: Scaling, length: int) -> None:

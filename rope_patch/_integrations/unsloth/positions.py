@@ -10,9 +10,9 @@ import torch
 from rope_patch import ops
 from rope_patch._integrations.unsloth.kernels import Pair, rows_for
 from rope_patch._integrations.unsloth.takeover import has_taken_over
+from rope_patch._models import Family
 from rope_patch._patching import Ledger, NotNeeded, require
 from rope_patch._patching.ledger import Function
-from rope_patch._registry import Family
 
 _LLAMA = "unsloth.models.llama"
 

@@ -6,18 +6,18 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from rope_patch import _notices
 from rope_patch._batch import record, regroup
 from rope_patch._batch.arguments import has_plain_mask, tokens_of
+from rope_patch._batch.host import is_traced
 from rope_patch._batch.record import Batch
 from rope_patch._batch.samples import has_later_samples
-from rope_patch._integrations.transformers.text.unpacking import ABOUT_THE_ROW
+from rope_patch._forward.unpacking import ABOUT_THE_ROW
 from rope_patch._integrations.unsloth.takeover import has_taken_over
+from rope_patch._models import Family
 from rope_patch._patching import Ledger, NotNeeded, parameter_names, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
-from rope_patch._registry import Family
-from rope_patch._tracing import is_traced
+from rope_patch._reporting import notices
 
 # With any of these, Unsloth has laid the batch out itself, or the tokens continue others.
 _LEFT_ALONE = ("packed_seq_lengths", "prefix_seg_info", "past_key_values")
@@ -56,7 +56,7 @@ class _Rows:
                 return call(decoder, *args, **kwargs)
             batch = record.read(arguments)
             if ("unsloth_positions", self.module.__name__) in engine.active and _has_gaps(batch):
-                _notices.repaired(
+                notices.repaired(
                     "unsloth_positions", "this Unsloth release ignores gaps in position_ids. They count now."
                 )
             if self._leaks(decoder, arguments, batch):
@@ -66,9 +66,9 @@ class _Rows:
             else:
                 return call(decoder, *args, **kwargs)
             if (output := self._repair(partial(call, decoder), decoder, arguments, batch)) is not None:
-                _notices.repaired(kind, f"Unsloth's layers would {fault}. Each sample now runs as it would alone.")
+                notices.repaired(kind, f"Unsloth's layers would {fault}. Each sample now runs as it would alone.")
                 return output
-            _notices.say_once(
+            notices.say_once(
                 f"{kind} left",
                 f"Unsloth's layers {fault}, so this batch's results are wrong. Its samples are too long or too uneven "
                 "to be rearranged. Give each sample a row, and pad on the right.",
@@ -111,7 +111,7 @@ class _Rows:
         segments = batch.segments()
         assert segments is not None
         lengths = segments.cu_seqlens.diff()
-        if batch.rows == 1 and batch.real is None and hasattr(self.llama, "get_packed_info_from_kwargs"):
+        if batch.rows == 1 and batch.attention_mask is None and hasattr(self.llama, "get_packed_info_from_kwargs"):
             return run(**inputs | {"attention_mask": None, "packed_seq_lengths": batch.on_device(lengths.int())})
         is_cut_short = segments.max_seqlen > getattr(decoder, "max_seq_length", batch.length)
         is_mostly_padding = len(lengths) * segments.max_seqlen > _MOST_GROWTH * max(batch.rows * batch.length, 4096)
@@ -120,7 +120,9 @@ class _Rows:
             return None
         # In one call, so that each checkpointed layer runs once on every rank.
         rows = regroup.Rows.of(segments)
-        output = run(**regroup.select(inputs, batch, rows) | {"attention_mask": batch.on_device(rows.real).long()})
+        output = run(
+            **regroup.select(inputs, batch, rows) | {"attention_mask": batch.on_device(rows.attention_mask).long()}
+        )
         return regroup.restore([output], [rows], batch.on_device(regroup.places_in([rows], batch)), batch)
 
 
@@ -128,7 +130,11 @@ def _has_gaps(batch: Batch) -> bool:
     if batch.positions is None or batch.jumps is None:
         return False
     gaps = batch.positions.diff() > 1
-    return bool((gaps if batch.real is None else gaps & batch.real[:, 1:] & batch.real[:, :-1]).any())
+    return bool(
+        (
+            gaps if batch.attention_mask is None else gaps & batch.attention_mask[:, 1:] & batch.attention_mask[:, :-1]
+        ).any()
+    )
 
 
 def _warn_of_padded_prompts(always: bool, prepare: Function) -> Function:
@@ -155,4 +161,4 @@ def _warn_of_any_padding(call: Function) -> Function:
 
 
 def _say_unmasked(where: str) -> None:
-    _notices.say_once(where, f"this Unsloth release ignores the mask {where}. Unsloth 2026.10.9 does not.")
+    notices.say_once(where, f"this Unsloth release ignores the mask {where}. Unsloth 2026.10.9 does not.")

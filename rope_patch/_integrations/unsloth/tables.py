@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from rope_patch import _notices
 from rope_patch._errors import RopePatchError
-from rope_patch._integrations.transformers.config.settings import frequencies, read_scaling
 from rope_patch._patching import Ledger, Unsupported, require
 from rope_patch._patching.ledger import Function
-from rope_patch._scaling import Scaling
+from rope_patch._reporting import notices
+from rope_patch._rotary.scaling import Scaling
+from rope_patch._rotary.settings import frequencies, read_scaling
 
 # Bounds the fp32 temporaries while a table is filled.
 _ROWS_AT_ONCE = 2**16
@@ -70,11 +70,11 @@ def adopt(decoder: Any) -> Plan:
         stock = rotary.get_cached(1, index)[0]
         right = ((len(stock) - 1) * inv_freq).cos() * attention_factor
         if not torch.allclose(stock[-1, : len(right)].float().cpu(), right, rtol=0.0, atol=0.03):
-            _notices.repaired(
+            notices.repaired(
                 "unsloth_scaling", f"Unsloth left out the model's rotary scaling, {scaling}. It is on now."
             )
     elif scaling.parameters != _plans[rotary].scaling.parameters:
-        _notices.say_once(f"table {scaling}", f"Unsloth's rotary table now follows the config's settings, {scaling}.")
+        notices.say_once(f"table {scaling}", f"Unsloth's rotary table now follows the config's settings, {scaling}.")
     plan = _plans[rotary] = Plan(decoder.config, scaling)
     return plan
 

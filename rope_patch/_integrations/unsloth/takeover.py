@@ -13,15 +13,14 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from rope_patch._integrations import neighbours
-from rope_patch._integrations.transformers.vision import generation
-from rope_patch._integrations.transformers.vision.rules import rules_of
+from rope_patch._generation import vision_inputs
 from rope_patch._integrations.unsloth import trainer
+from rope_patch._models import Family, third_party
+from rope_patch._models.rope_index_rules import rules_of
 from rope_patch._patching import Ledger, NotNeeded, Patch, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function, Site
 from rope_patch._patching.patch import COPIES
-from rope_patch._registry import Family
 
 
 def install_loader(loader: ModuleType, ledger: Ledger) -> None:
@@ -40,7 +39,7 @@ def install_packing(unsloth: ModuleType, ledger: Ledger) -> None:
     def packs(model: Any, arguments: Any) -> bool:
         return arguments.get("packed_seq_lengths") is not None or has_taken_over(type(model))
 
-    neighbours.leave_packing_to(packs, ledger)
+    third_party.leave_packing_to(packs, ledger)
 
 
 def _on_stock_classes(from_pretrained: Function) -> Function:
@@ -70,7 +69,7 @@ def adapt(patches: Iterable[Patch], families: Collection[Family]) -> list[Patch]
 
 
 def _runs_fast_layers(family: Family, modeling: ModuleType) -> str | None:
-    if family.source == "census" and "unsloth" in sys.modules:
+    if family.source == "sweep" and "unsloth" in sys.modules:
         return "Unsloth has patches of its own for this architecture"
     decoder = getattr(modeling, family.class_name(family.text_model), None)
     return "Unsloth runs its own layers" if has_taken_over(decoder) else None
@@ -124,6 +123,6 @@ def _patch_the_class_looked_up_earlier(family: Family, modeling: ModuleType, led
     name = family.class_name(family.generation_model)
     earlier = vars(sys.modules[family.module.rpartition(".")[0]]).get(name)
     if earlier not in (None, getattr(modeling, name)) and family.multimodal_model and family.media:
-        generation.install(
+        vision_inputs.install(
             earlier, rules_of(getattr(modeling, family.class_name(family.multimodal_model)), family.media), ledger
         )

@@ -9,14 +9,15 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from rope_patch import _hints, _notices
 from rope_patch._batch.media import IMAGE, VIDEO, take
 from rope_patch._errors import RopePatchError
+from rope_patch._forward import context
 from rope_patch._integrations.transformers.vision import processor
 from rope_patch._integrations.trl import grpo, rows
 from rope_patch._integrations.trl.copies import replaced_by_unsloth
 from rope_patch._patching import Ledger, NotNeeded, parameter_names
 from rope_patch._patching.ledger import Function
+from rope_patch._reporting import notices
 
 TRL_MODULE = "trl.trainer.grpo_trainer"
 _NO_VIDEOS = (
@@ -64,7 +65,7 @@ def _loss_on_completions_as_text(compute_loss: Function) -> Function:
     parameter_names(compute_loss, "model", "inputs")
 
     def loss(self: Any, model: Any, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        with _hints.given(prompt_columns=inputs["prompt_ids"].shape[1]):
+        with context.given(prompt_length=inputs["prompt_ids"].shape[1]):
             return compute_loss(self, model, inputs, *args, **kwargs)
 
     return loss
@@ -97,7 +98,7 @@ def _dealing_images(model: Any, batch: Mapping[str, Any]) -> Any:
         own = range(starts[chunk.start], starts[chunk.stop])
         if own != range(min(chunk.start, len(grids)), min(chunk.stop, len(grids))):
             message = "Unsloth's GRPO trainer assumes one image in every row. Each row now gets its own."
-            _notices.repaired("images_per_row", message)
+            notices.repaired("images_per_row", message)
         return take(batch, IMAGE, host_grids, own)[0]
 
     return grpo.dealing(model, of_rows)

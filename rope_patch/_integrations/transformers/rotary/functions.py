@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from rope_patch._errors import RopePatchError
-from rope_patch._integrations.transformers.releases import SECTIONED_ROPE
 from rope_patch._integrations.transformers.rotary import probes
 from rope_patch._integrations.transformers.rotary.pickling import keep_picklable
+from rope_patch._models import Family
+from rope_patch._models.releases import SECTIONED_ROPE
 from rope_patch._patching import Ledger
 from rope_patch._patching.ledger import Function
-from rope_patch._registry import Family
 from rope_patch.ops import _checks, _dispatch, _reference
 from rope_patch.ops._dtypes import in_stock_dtype
 

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from rope_patch._errors import RopePatchError
-from rope_patch._integrations.transformers.releases import cache_of
 from rope_patch._integrations.transformers.rotary import probes
 from rope_patch._integrations.transformers.rotary.functions import TEXT, check_fit, plain_call
 from rope_patch._integrations.transformers.rotary.norms import KnownNorms, Maths
 from rope_patch._integrations.transformers.rotary.pickling import keep_picklable
+from rope_patch._models import Family
+from rope_patch._models.releases import cache_of
 from rope_patch._patching import Ledger, NotNeeded, Unsupported, origin, require
 from rope_patch._patching.ledger import Function
 from rope_patch._patching.views import LayerView, View
-from rope_patch._registry import Family
 from rope_patch.ops import _checks, _dispatch, _reference
 from rope_patch.ops._dtypes import in_stock_dtype
 
@@ -98,7 +98,7 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     if fusion.rotation.interleaved:
         raise NotNeeded("the fused kernel does not rotate neighbouring channels")
     # A model may be met while its weights are being sharded, when no other layer can be built.
-    if family.source != "census":
+    if family.source != "sweep":
         fusion.try_on(attention, require(module, family.class_name(family.text_model)).config_class)
     ledger.wrap(attention, "forward", fusion.wrap_forward, checkpointed=True)
     keep_picklable(family, module, ledger)

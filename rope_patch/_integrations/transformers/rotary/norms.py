@@ -11,7 +11,7 @@ from torch.nn.modules import module as nn_module
 
 from rope_patch._integrations.transformers.rotary import probes
 from rope_patch._patching.patch import home
-from rope_patch._patching.views import twin
+from rope_patch._patching.views import shallow_copy
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _hooks = itemgetter(*_HOOKS)
@@ -78,7 +78,7 @@ def _maths(norm: Any, shape: torch.Size, eps: float) -> Maths | None:
     """Found by running it on a few values, the smaller of which show where its epsilon goes."""
     values = torch.arange(3 * shape.numel(), dtype=torch.float32, device="cpu").sin().view(3, -1)
     weight, x = values[0], torch.stack([values[1] + 0.5, values[2] * eps**0.5])
-    run = type(norm).forward.__get__(twin(norm, weight=weight))
+    run = type(norm).forward.__get__(shallow_copy(norm, weight=weight))
     with torch.autocast("cpu", enabled=False), contextlib.suppress(RuntimeError, TypeError):
         for offset in (0.0, 1.0) if len(shape) == 1 else ():
             if probes.agree([run(x)], [torch.nn.functional.rms_norm(x, shape, weight + offset, eps)]):

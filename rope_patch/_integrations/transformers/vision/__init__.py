@@ -1,1 +1,1 @@
-"""Vision models: positions from each batch's own tokens, checked inputs, and no state between requests."""
+"""Hooks into vision towers and processors."""

@@ -15,13 +15,12 @@ import torch
 from torch import Tensor
 
 from rope_patch._batch import patches
-from rope_patch._batch.host import Array, to_host
-from rope_patch._integrations.transformers.handoff import KEYWORD, Handoff
+from rope_patch._batch.host import Array, is_traced, to_host
+from rope_patch._forward.handoff import KEYWORD, Handoff
 from rope_patch._integrations.transformers.vision import tower
+from rope_patch._models import Family
 from rope_patch._patching import Ledger, NotNeeded, Unsupported
 from rope_patch._patching.ledger import Function
-from rope_patch._registry import Family
-from rope_patch._tracing import is_traced
 
 Ready = dict[str, Tensor]
 

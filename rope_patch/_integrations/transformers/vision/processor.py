@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rope_patch import _notices
 from rope_patch._batch.media import IMAGE, MODALITIES
 from rope_patch._errors import RopePatchError
+from rope_patch._models import Family
 from rope_patch._patching import Ledger, Patch, parameter_names, require
 from rope_patch._patching.ledger import Function
-from rope_patch._registry import Family
+from rope_patch._reporting import notices
 
 
 class Clip(NamedTuple):
@@ -68,7 +68,7 @@ def _accept_rows_without_images(original: Function) -> Function:
             return original(self, *args, **kwargs)
         images = [row for row in rows if not _holds_nothing(row)]
         if not images or any(row is None for row in rows):
-            _notices.repaired("text_only_rows", "the processor was given rows with no image. They are plain text.")
+            notices.repaired("text_only_rows", "the processor was given rows with no image. They are plain text.")
         output = original(self, **{**inputs, "images": images or None})
         if not images and isinstance(output.get("input_ids"), torch.Tensor):
             # Whoever passes images expects these keys, and slices them by row.

@@ -9,16 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from rope_patch._batch.host import Array, to_host
+from rope_patch._batch.host import Array, is_traced, to_host
 from rope_patch._batch.segments import Segments
-from rope_patch._integrations.transformers import source
-from rope_patch._integrations.transformers.text import attention
-from rope_patch._integrations.transformers.vision import likeness
+from rope_patch._forward import attention
+from rope_patch._models import Family, compatibility, source
 from rope_patch._patching import Ledger, NotNeeded, Unsupported, require
 from rope_patch._patching.ledger import Function
 from rope_patch._patching.views import View
-from rope_patch._registry import Family
-from rope_patch._tracing import is_traced
 from rope_patch.ops import _varlen
 
 # From this many patches on, sdpa's faster kernel gains more than a call of its own costs. See benchmarks/routes.py.
@@ -44,7 +41,7 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     for name in (attention.TABLE, "_attn_implementation", "split"):
         forward.uses(name)
     if family.source != "built in":
-        likeness.check_tower(forward)
+        compatibility.check_tower(forward)
     if not _varlen.find_kernel():
         raise NotNeeded(f"torch {torch.__version__} has no usable varlen attention, so sdpa is kept")
 
@@ -90,15 +87,15 @@ def _obstacle(layer: Any, hidden_states: Tensor, segments: int, options: dict[st
     return _varlen.hardware_obstacle(hidden_states.device, hidden_states.dtype) or attention.varlen_obstacle(layer)
 
 
-def _cut_into_runs(cu_seqlens: Tensor) -> tuple[Tensor, list[_varlen.Work | None]]:
+def _cut_into_runs(cu_seqlens: Tensor) -> tuple[Tensor, list[_varlen.VarlenMetadata | None]]:
     """Where the runs begin and end, on the host, and the work of each. A long segment is a run, and has no work."""
     edges = _on_host[cu_seqlens] if cu_seqlens in _on_host else to_host([cu_seqlens])[0]
     long = np.flatnonzero(np.diff(edges) >= LONG)
     cuts = np.unique(np.concatenate([[0, len(edges) - 1], long, long + 1]))
 
-    def work(within: Array) -> _varlen.Work:
+    def work(within: Array) -> _varlen.VarlenMetadata:
         segments = Segments(torch.from_numpy(within - within[0]).int(), int(np.diff(within).max()))
-        return _varlen.Work(segments.to(cu_seqlens.device))
+        return _varlen.VarlenMetadata(segments.to(cu_seqlens.device))
 
     works = [work(edges[first : last + 1]) if last - first > 1 else None for first, last in pairwise(cuts)]
     return torch.from_numpy(edges[cuts]), works

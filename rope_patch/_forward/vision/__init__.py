@@ -1,0 +1,1 @@
+"""The forward pass of vision models: M-RoPE positions, input checks and repeated images."""

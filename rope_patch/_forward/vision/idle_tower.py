@@ -1,0 +1,84 @@
+"""Keeps a rank with no image or audio in step with the others, by sending a blank one through its tower."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from rope_patch._batch.arguments import ENCODED
+from rope_patch._batch.media import AUDIO, MODALITIES, Modality
+from rope_patch._models import MediaSpec
+from rope_patch._reporting import notices
+
+# What each tower takes, and the model's attributes that make it up.
+_TOWERS = {MODALITIES: ("visual", "projector"), (AUDIO,): ("audio_tower",)}
+
+
+def tower_is_shared(model: Any) -> bool:
+    """Whether other ranks wait for a tower of this one. Costs next to nothing where they do not."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return False
+    ddp = DistributedDataParallel._active_ddp_module
+    if not (_is_managed(model.visual) or (ddp is not None and not ddp.find_unused_parameters)):
+        return False
+    return any(_is_trained(model, parts) for parts in _TOWERS.values()) or _is_sharded(model)
+
+
+def missing_passes(
+    model: Any, spec: MediaSpec, arguments: dict[str, Any], device: torch.device, modalities: Collection[Modality]
+) -> dict[Modality, dict[str, Any]]:
+    """Blank inputs for each pass of a tower that this rank must add. With sharded weights, every rank must call."""
+    towers = [taken for taken, parts in _TOWERS.items() if taken[0] in modalities and hasattr(model, parts[0])]
+    absent = [[modality for modality in taken if arguments.get(modality.pixels) is None] for taken in towers]
+    if _is_sharded(model):
+        passes = _most_passes(model, [len(taken) - len(own) for taken, own in zip(towers, absent, strict=True)], device)
+    else:
+        passes = [int(_is_trained(model, _TOWERS[taken])) for taken in towers]
+    missing = [
+        modality
+        for taken, own, needed in zip(towers, absent, passes, strict=True)
+        for modality in own[: max(needed - len(taken) + len(own), 0)]
+        # A caller who brings the vision tower's output runs that tower itself.
+        if modality is AUDIO or not arguments.get(ENCODED)
+    ]
+    if missing:
+        notices.repaired(
+            "idle_tower",
+            f"this rank has no {missing[0].name} where others may, so a blank one keeps its tower in step. It adds "
+            "nothing to outputs or gradients.",
+        )
+    return {modality: spec.blank(model.config, modality, device) for modality in missing}
+
+
+def _is_trained(model: Any, parts: tuple[str, ...]) -> bool:
+    weights = (weight for part in parts if hasattr(model, part) for weight in getattr(model, part).parameters())
+    return torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
+
+
+def _is_managed(tower: Any) -> bool:
+    # Both FSDP versions mark their modules, and ZeRO-3 its parameters.
+    marked = getattr(tower, "_is_fsdp_managed_module", False) or hasattr(next(tower.parameters()), "ds_id")
+    return marked and dist.get_world_size() > 1
+
+
+def _is_sharded(model: Any) -> bool:
+    """Whether stock's own forward would talk to the other ranks. With its weights gathered, one rank may run alone."""
+    return _is_managed(model.visual) and not all(map(_is_gathered, model.parameters()))
+
+
+def _is_gathered(weight: Any) -> bool:
+    if hasattr(weight, "ds_status"):
+        return weight.ds_status.name == "AVAILABLE"
+    by_fsdp1 = hasattr(weight, "_fsdp_flattened") or hasattr(weight, "_is_flat_param")
+    return not by_fsdp1 and not hasattr(weight, "device_mesh")
+
+
+def _most_passes(model: Any, own: list[int], device: torch.device) -> list[int]:
+    """Asking spares a text-only run the tower, and leaves its gradients None as on stock."""
+    mesh = next((weight.device_mesh for weight in model.parameters() if hasattr(weight, "device_mesh")), None)
+    passes = torch.tensor(own, device=device)
+    for group in [None] if mesh is None else mesh.get_all_groups():
+        dist.all_reduce(passes, dist.ReduceOp.MAX, group)
+    return passes.tolist()

@@ -1,0 +1,1 @@
+"""Everything that the plugin does inside `generate`."""

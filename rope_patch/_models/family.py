@@ -1,0 +1,51 @@
+"""Where a model family's classes are."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from rope_patch._models.media import MediaSpec
+
+
+@dataclass(frozen=True)
+class Family:
+    """Class names are patterns in which ``{}`` stands for ``prefix``, so a sibling differs in its prefix alone."""
+
+    name: str
+    prefix: str
+    module: str
+    # "sweep": of an architecture that the tests have proved, and offered each patch whose check it passes on this
+    # release. "user": given to `register_family`.
+    source: Literal["built in", "sweep", "user"] = "built in"
+    attention: str | None = "{}Attention"
+    rotary: str | None = "{}RotaryEmbedding"
+    text_model: str = "{}Model"
+    # Whether masks, and restarts of linear attention, are all it takes to keep packed samples apart.
+    packs_by_masks: bool = True
+    # Whether each head of q and k has an RMSNorm.
+    qk_norm: bool = False
+    latent_attention: bool = False
+    linear_attention: str | None = None
+    # Vision families only. `multimodal_model` joins the tower to the text model and owns get_rope_index.
+    multimodal_model: str | None = None
+    generation_model: str = "{}ForConditionalGeneration"
+    vision_tower: str = "{}VisionModel"
+    vision_attention: str | None = None
+    media: MediaSpec | None = None
+
+    def class_name(self, pattern: str | None) -> str:
+        assert pattern is not None
+        return pattern.format(self.prefix)
+
+    def class_names(self) -> list[str]:
+        """The classes whose `forward` a patch may wrap."""
+        patterns = [self.attention, self.rotary, self.text_model, self.linear_attention]
+        if self.multimodal_model:
+            patterns += [self.multimodal_model, self.generation_model, self.vision_tower, self.vision_attention]
+        return [self.class_name(pattern) for pattern in patterns if pattern]
+
+    def sibling(self, name: str, prefix: str, module: str | None = None) -> "Family":
+        return replace(self, name=name, prefix=prefix, module=module or modeling(name))
+
+
+def modeling(name: str) -> str:
+    return f"transformers.models.{name}.modeling_{name}"

@@ -1,0 +1,159 @@
+"""All that differs between releases of transformers. Each difference is found by looking, never by version number."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rope_patch._batch.arguments import Arguments
+from rope_patch._models import Family
+from rope_patch._patching import origin, require
+
+# Linear attention's padding mask comes from a function, or before 5.17 from a method of the text model.
+RECURRENT_MASK_FUNCTION, RECURRENT_MASK_METHOD = "create_recurrent_attention_mask", "_update_linear_attn_mask"
+# Before 5.17, Qwen2-VL's layers each merge the tables of time, height and width.
+SECTIONED_ROPE = "apply_multimodal_rotary_pos_emb"
+# From 5.2, `generate` asks once for positions. From 5.27, it runs the tower before the first forward.
+PROMPT_POSITIONS_METHOD = "_prepare_position_ids_for_generation"
+ENCODE_AHEAD = "_prepare_multimodal_encoder_kwargs_for_generation"
+# The first releases of Qwen3.5 have a cache class of their own.
+OWN_CACHE = "{}DynamicCache"
+
+
+def cache_of(values: Mapping[str, Any] | tuple[Any, ...]) -> Any:
+    """The cache among a call's arguments or outputs."""
+    if isinstance(values, tuple):
+        return next((value for value in values if hasattr(value, "get_seq_length")), None)
+    # Not by key: an output warns when it is asked for the older name.
+    for name, value in values.items():
+        if name in ("cache", "past_key_values", "cache_params") and value is not None:
+            return value
+    return None
+
+
+def length_of(cache: Any) -> Any:
+    try:
+        return cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0
+    except ValueError:  # up to 5.17, a cache of recurrent states alone knows only whether it is empty
+        return int(cache.has_previous_state())
+
+
+def past_length(arguments: Arguments) -> Any:
+    """How many tokens came before this call's, as a number or a tensor."""
+    past = length_of(cache_of(arguments))
+    if (isinstance(past, Tensor) or past) and arguments.get("cache_position") is not None:
+        # Up to 5.3 this is what counts: it outlasts eviction, and a static cache mistakes padding for empty slots.
+        return arguments["cache_position"][0]
+    # A static cache updates its count in place, and some give it an axis.
+    return past.reshape(()).clone() if isinstance(past, Tensor) else past
+
+
+def resize_for_mask(arguments: dict[str, Any], rows: int, length: int) -> None:
+    """Make a mask builder's arguments those of a batch of this shape, with no cache."""
+    name = "inputs_embeds" if "inputs_embeds" in arguments else "input_embeds"
+    arguments[name] = arguments[name].new_empty(rows, length, 0)
+    if arguments.get("cache_position") is not None:
+        arguments["cache_position"] = torch.arange(length, device=arguments[name].device)
+
+
+def crop_leaves_state_behind(cache: Any) -> bool:
+    """Before 5.27, cropping a cache does not take linear attention's recurrent state back."""
+    layers = (layer for layer in getattr(cache, "layers", ()) if hasattr(layer, "recurrent_states"))
+    return any(not hasattr(layer, "recurrent_states_history") for layer in layers)
+
+
+def checkpoints_without_gradients() -> bool:
+    """Up to 5.17, a layer in train mode drops its cache for checkpointing even where no backward pass can follow."""
+    layer = getattr(sys.modules.get("transformers.modeling_layers"), "GradientCheckpointingLayer", None)
+    return layer is None or "__call__" in vars(layer)
+
+
+def chunks_keep_positions(mixin: type) -> bool:
+    """Before transformers 5, each chunk of a prefill is numbered by its columns."""
+    return not hasattr(mixin, "_prefill_chunking")
+
+
+def chunks_keep_media(mixin: type) -> bool:
+    """After 5.17, a chunked prefill also cuts images and M-RoPE ids, and starts behind what the cache holds."""
+    return hasattr(mixin, "_prefill") and "mm_encoder_outputs" in inspect.unwrap(mixin._prefill).__code__.co_consts
+
+
+def looks_up_eager(table: Any) -> bool:
+    """Whether layers ask the table of attention functions for the eager one too."""
+    return hasattr(table, "get_interface")
+
+
+def keeps_kernels_on_the_layer(names_in_forward: frozenset[str]) -> bool:
+    """Before 5.17, linear attention holds its convolution and recurrence as attributes, and takes no keywords.
+
+    Those releases also start from no state whenever a call has more than one token.
+    """
+    return "chunk_gated_delta_rule" in names_in_forward
+
+
+def bound_kernel(function: Any, device: torch.device) -> Any:
+    """What one of linear attention's functions will run: a hub kernel, a package's, or None for transformers' own."""
+    if isinstance(function, torch.nn.Module):
+        own = type(function).forward
+        # A hub kernel is bound to the running layer's copy of the function, or in older releases to the function.
+        running = own.__globals__.get("_ACTIVE_KERNEL_FUNCS")
+        holder = ((running and running.get()) or {}).get(id(function), [function])[0]
+        if (forward := getattr(holder.forward, "__func__", own)) is not own:
+            return forward
+        function = _closure(own).get("func")
+    if device.type not in (_closure(function).get("supported_devices") or (device.type,)):
+        return None
+    function = _closure(function).get("implementation", function)
+    return None if function is None or origin(function).startswith(("transformers.", "rope_patch.")) else function
+
+
+def _closure(function: Any) -> dict[str, Any]:
+    cells = (
+        zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        if inspect.isfunction(function)
+        else ()
+    )
+    return {name: cell.cell_contents for name, cell in cells}
+
+
+@functools.lru_cache(64)
+def takes(kernel: Any, option: str) -> bool:
+    """Whether a kernel has this parameter, or picks it out of its keywords as the hub's do."""
+    code = getattr(inspect.unwrap(kernel), "__code__", None)
+    return code is not None and (option in code.co_consts or option in inspect.signature(kernel).parameters)
+
+
+@functools.cache
+def loses_dynamic_length(rope_utils: ModuleType) -> bool:
+    """From 5.0 to 5.5, dynamic NTK notes its length under a name that it never reads, and so never goes back."""
+    return 'setattr(self, f"{layer_type}_max_seq_len_cached"' in inspect.getsource(rope_utils.dynamic_rope_update)
+
+
+def config_base(configuration_utils: ModuleType) -> Any:
+    return getattr(configuration_utils, "PreTrainedConfig", None) or require(configuration_utils, "PretrainedConfig")
+
+
+def has_rope_parameters(config_class: type) -> bool:
+    """Whether this release reads ``rope_parameters``. Before transformers 5 the key is kept but has no effect."""
+    return hasattr(config_class, "standardize_rope_params")
+
+
+def joining_class(family: Family, module: ModuleType) -> Any:
+    """The class whose forward joins tower and text model. Up to 5.17, an Omni thinker does that beside its head."""
+    outer = getattr(module, family.class_name(family.generation_model), None)
+    name = family.class_name(family.multimodal_model)
+    return outer if hasattr(outer, "get_rope_index") and not hasattr(module, name) else require(module, name)
+
+
+def joining_model(model: Any) -> Any:
+    """The same for a model with a head."""
+    return model.model if hasattr(model.model, "get_rope_index") else model
+
+
+def text_model_in(joining: Any) -> Any:
+    return joining.language_model if hasattr(joining, "language_model") else joining.model

@@ -1,0 +1,109 @@
+"""What the installed `get_rope_index` does, found by calling it on a few tokens."""
+
+import functools
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rope_patch._batch.arguments import TYPES
+from rope_patch._batch.host import to_host
+from rope_patch._batch.media import IMAGE, SECONDS, VIDEO, Modality, blocks_of
+from rope_patch._batch.positions import own_positions
+from rope_patch._batch.slots import Tokens, place
+from rope_patch._models.media import AUDIO_KEYS, MediaSpec
+from rope_patch._patching import Unsupported, parameter_names, require
+
+# What the Omni families' `get_rope_index` calls the seconds.
+SECONDS_PARAMETER = "second_per_grids"
+COMPUTE_POSITIONS = "compute_3d_position_ids"
+POSITION_METHODS = ("get_rope_index", COMPUTE_POSITIONS, "get_vision_position_ids")
+_TEXT = 20
+
+
+def rules_of(model_class: type, spec: MediaSpec) -> "RopeIndexRules":
+    """Found once for as long as the class keeps its methods, since patches are put back again and again."""
+    return _rules(model_class, spec, *(getattr(model_class, name, None) for name in POSITION_METHODS))
+
+
+@functools.lru_cache(64)
+def _rules(model_class: type, spec: MediaSpec, *methods: Any) -> "RopeIndexRules":
+    return RopeIndexRules(model_class, spec)
+
+
+class RopeIndexRules:
+    def __init__(self, model_class: type, spec: MediaSpec) -> None:
+        self._class, self.spec = model_class, spec
+        self._stock = require(model_class, "get_rope_index")
+        self.parameters = parameter_names(self._stock, "input_ids", "image_grid_thw", "attention_mask")
+        self.reads_types = TYPES in self.parameters
+        self.computes_positions_apart = hasattr(model_class, COMPUTE_POSITIONS)
+        # Where this is False, a text-only forward numbers the columns and ignores the mask.
+        self.text_skips_padding = not self.computes_positions_apart or spec.audio is not None
+        self.places_right = functools.lru_cache(256)(self._agrees)
+
+        positions, delta, expected, expected_delta = self._compare(IMAGE, (1, 4, 6), 1.0, tokens_per_second=1)
+        if not torch.equal(positions[..., 1:], expected[..., 1:]) or delta not in (expected_delta, expected_delta - 1):
+            raise Unsupported("its get_rope_index places an image in a way that is not known")
+        self.pad = int(positions[0, 0, 0])
+        self.deltas_count_padding = delta != expected_delta
+
+    def misplaces(self, modality: Modality, grid: tuple[int, ...], seconds: float, rate: float) -> bool:
+        """Whether stock gets the time of such an image or video wrong. A release that gets time right is not asked."""
+        mended = all(self.places_right(VIDEO, (5, 2, 2), each, 2) for each in (0.75, 2.0))
+        return not mended and not self.places_right(modality, grid, seconds, rate)
+
+    def forward_takes_them_as_they_are(self) -> bool:
+        """Whether the method through which the forward asks for positions passes on what `get_rope_index` gives."""
+        model, marked = self.bare_model(), torch.arange(12, device="cpu").view(3, 1, 4)
+        vars(model).update(rope_deltas=None, get_rope_index=lambda *_, **__: (marked.clone(), marked[0, :, :1]))
+        ids, grids = torch.ones_like(marked[0]), torch.tensor([[1, 4, 4]], device="cpu")
+        known = {"input_ids": ids, "inputs_embeds": ids[..., None], "attention_mask": ids, TYPES: ids}
+        known[IMAGE.grids], compute = grids, getattr(self._class, COMPUTE_POSITIONS)
+        positions = compute(model, **{name: known.get(name) for name in parameter_names(compute) if name != "kwargs"})
+        return positions is not None and torch.equal(positions, marked)
+
+    def bare_model(self, tokens_per_second: float = 1) -> Any:
+        """An instance with no weights, and only those settings that the spec names. Its tokens count up from 1."""
+        keys = (*self.spec.token_keys, *self.spec.video_marker_keys, *(AUDIO_KEYS if self.spec.audio else ()))
+        config = SimpleNamespace(**{key: token for token, key in enumerate(keys, 1)})
+        config.vision_config = SimpleNamespace(spatial_merge_size=2, tokens_per_second=tokens_per_second)
+        if self.spec.audio:
+            config.audio_config = SimpleNamespace(n_window=50)
+            config.position_id_per_seconds, config.seconds_per_chunk = tokens_per_second, 2
+        model: Any = object.__new__(self._class)
+        vars(model).update(config=config, spatial_merge_size=2)
+        return model
+
+    def _agrees(self, modality: Modality, grid: tuple[int, ...], seconds: float, rate: float) -> bool:
+        try:
+            positions, _, expected, _ = self._compare(modality, grid, seconds, rate)
+        except Exception:  # during a run the answer only decides on a notice, so it must never stop one
+            return False
+        return torch.equal(positions[..., 1:], expected[..., 1:])
+
+    def _compare(
+        self, modality: Modality, grid: tuple[int, ...], seconds: float, tokens_per_second: float
+    ) -> tuple[Tensor, float, Tensor, float]:
+        """Stock's positions and delta, then ours, for a row of one pad, some text and one image or video."""
+        model = self.bare_model(tokens_per_second)
+        scheme = self.spec.scheme(model.config)
+        grids, times = torch.tensor([grid], device="cpu"), torch.tensor([seconds], device="cpu")
+        blocks, own = blocks_of(modality, grids.numpy(), scheme, times.numpy()), scheme.token(modality)
+        row = [token for size in blocks.sizes for token in (scheme.start_token, *[own] * size, scheme.end_token)]
+        framed = scheme.video_markers if modality is VIDEO else None
+        ids = torch.tensor([[0, _TEXT, *([framed[0], *row, framed[1]] if framed else row)]], device="cpu")
+        tokens = Tokens(*to_host([ids, ids != 0]))
+        expected, expected_delta = own_positions(tokens, [place(tokens, blocks, scheme)], scheme, ids.device, None, 0)
+
+        arguments = {"attention_mask": (ids != 0).long(), modality.grids: grids, TYPES: (ids == own) * own}
+        if modality is not IMAGE:
+            arguments[SECONDS] = arguments[SECONDS_PARAMETER] = times
+        known = {name: value for name, value in arguments.items() if name in self.parameters}
+        written = ids.masked_fill(ids == own, scheme.image_token) if framed else ids
+        try:
+            positions, delta = self._stock(model, input_ids=written, **known)
+        except (AttributeError, TypeError, RuntimeError, IndexError) as error:
+            raise Unsupported(f"its get_rope_index needs other settings or tokens than are known ({error})") from error
+        return positions, float(delta), expected[1:], float(expected_delta[0, 0])

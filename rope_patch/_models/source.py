@@ -1,0 +1,90 @@
+"""What the installers check about transformers' code before they rely on it."""
+
+import ast
+import functools
+import inspect
+import textwrap
+import weakref
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from rope_patch._patching import Unsupported, origin, parameter_names, require
+from rope_patch._patching.ledger import is_ours, layers
+from rope_patch._patching.patch import home
+
+# A registered look-alike's methods that have been seen to do what transformers' own do.
+vouched_for: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def is_from_transformers(function: Callable[..., Any]) -> bool:
+    return origin(function).startswith("transformers.")
+
+
+def is_untouched(method: Any) -> bool:
+    """Whether a method, if there is one, is transformers' own beneath wrappers of ours and none of anybody else's."""
+    functions = layers(getattr(method, "__func__", method))
+    return method is None or all(
+        is_ours(each) or home(each).startswith(("transformers.", "torch.")) or each in vouched_for for each in functions
+    )
+
+
+class Forward:
+    """The source of a class's own forward."""
+
+    def __init__(self, module: ModuleType, class_name: str, *needed_parameters: str) -> None:
+        self.owner = require(module, class_name)
+        self.label = f"{class_name}.forward"
+        source = origin(self.owner.forward)
+        if source != module.__name__:
+            raise Unsupported(f"{self.label} was replaced by {source}")
+        body = inspect.unwrap(self.owner.forward)
+        self.parameters = parameter_names(body, *needed_parameters)
+        self.nodes, self.names = _parsed(body)
+
+    def uses(self, name: str) -> None:
+        if name not in self.names:
+            raise Unsupported(f"{self.label} no longer uses {name}")
+
+    def calls_to(self, callee: str) -> list[ast.Call]:
+        return [node for node in self.nodes if isinstance(node, ast.Call) and _name(node.func).endswith(callee)]
+
+    def keywords_to(self, callee: str) -> set[str]:
+        return {word.arg for call in self.calls_to(callee) for word in call.keywords if word.arg}
+
+    def passes_kwargs_to(self, callee: str) -> bool:
+        """Whether something whose name ends in ``callee`` is called, and always with ``**kwargs``."""
+        calls = self.calls_to(callee)
+        return bool(calls) and all(any(word.arg is None for word in call.keywords) for call in calls)
+
+    def must_pass_kwargs_to(self, callee: str) -> None:
+        if not self.passes_kwargs_to(callee):
+            raise Unsupported(f"{self.label} no longer passes its keyword arguments to {callee}")
+
+    def must_only_pass_on(self, name: str, *callees: str) -> None:
+        """It may be handed to these, and nothing may look into it."""
+
+        def is_it(node: ast.AST) -> bool:
+            return getattr(node, "id", None) == name
+
+        for node in self.nodes:
+            if isinstance(node, ast.Call) and not _name(node.func).endswith((*callees, "isinstance")):
+                looks = any(map(is_it, (*node.args, *(word.value for word in node.keywords))))
+            elif isinstance(node, ast.BinOp):
+                looks = is_it(node.left) or is_it(node.right)
+            else:
+                looks = isinstance(node, ast.Attribute | ast.Subscript) and is_it(node.value)
+            if looks:
+                raise Unsupported(f"{self.label} now reads {name} itself")
+
+
+# Several patches look at the same forward, and parsing it is most of what installing them costs.
+@functools.lru_cache(256)
+def _parsed(function: Callable[..., Any]) -> tuple[tuple[ast.AST, ...], frozenset[str]]:
+    nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
+    leaves = (ast.expr_context, ast.Constant, ast.keyword, ast.arg, ast.operator)
+    return tuple(node for node in nodes if not isinstance(node, leaves)), frozenset(map(_name, nodes))
+
+
+def _name(node: ast.AST) -> str:
+    return str(getattr(node, "id", None) or getattr(node, "attr", ""))

@@ -1,0 +1,29 @@
+"""What the model sweep in the tests has shown of transformers' architectures, by the name of their folder."""
+
+# Masks, and restarts of the gated delta rule, keep packed samples apart in these.
+_BY_MASKS = """
+    afmoe apertus apertus1p5 arcee aria axk1 beam bitnet cohere cohere2 cohere2_moe cwm deepseek_v2 deepseek_v3
+    diffllama dory dots1 ergo ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe flex_olmo flint gemma gemma2 gemma3
+    gemma3n gemma4 gemma4_unified glm glm4 glm4_moe glm4_moe_lite gpt_neox gpt_oss granite granite_swa granitemoe
+    granitemoe_swa granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax internlm3 iquestcoder jais2
+    jetmoe kolibri1 laguna lara_mini llama longcat_flash mellum mimo_v2_flash minicpm3 minicpm5_moe minimax_m2 ministral
+    ministral3 mistral mixtral modernbert_decoder moshi nanochat olmo olmo2 olmo3 olmo_hybrid olmoe param2moe persimmon
+    phi phi3 phi4_multimodal phimoe qwen2 qwen2_moe qwen3 qwen3_5 qwen3_5_moe qwen3_moe qwen3_next sarvam_mla sarvam_moe
+    seed_oss smollm3 solar_open starcoder2 vaultgemma youtu
+"""
+# These mix tokens in other ways too, or do not let their layers show what they were given. Their batches are unpacked.
+_BY_UNPACKING = """
+    axk2 bamba bart bert bert_generation big_bird bigbird_pegasus biogpt blenderbot blenderbot_small bloom camembert
+    codegen ctrl data2vec deepseek_v32 deepseek_v4 doge electra emu3 ernie falcon falcon_h1 falcon_mamba git glm_moe_dsa
+    gpt2 gpt_bigcode gpt_neo gpt_neox_japanese gptj granitemoehybrid hrm_text hy_v4 inkling inkling2 inkling2_loop jamba
+    kimi_linear lfm2 lfm2_moe lfm3 llama4 mamba mamba2 marian mbart megatron_bert minimax minimax_m3_vl mllama mpt mvp
+    nemotron nemotron_h openai opt pegasus plbart qwen4 qwen4_exp qwen4_moe recurrent_gemma rembert roberta
+    roberta_prelayernorm roc_bert roformer rwkv stablelm trocr whisper xglm xlm xlm_roberta xlm_roberta_xl xlnet xlstm
+    xmod zamba zamba2 zaya
+"""
+
+PACK_BY_MASKS = frozenset(_BY_MASKS.split())
+# Each of these gets the fast paths whose probes it passes.
+PROVED = PACK_BY_MASKS.union(_BY_UNPACKING.split())
+# Right padding changes their results, so not even unpacking serves.
+READ_THEIR_PADDING = frozenset({"cpmant", "prophetnet"})

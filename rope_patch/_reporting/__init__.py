@@ -1,0 +1,1 @@
+"""What the plugin tells the user: notices, repair counts, token savings and the report."""

@@ -1,0 +1,110 @@
+"""Says what a model gets, and names the repairs that it does not."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from rope_patch._forward import fallback
+from rope_patch._models import Family, all_families, backbones, third_party
+from rope_patch._patching import origin
+from rope_patch._patching.engine import engine
+from rope_patch._reporting import notices
+from rope_patch._reporting.report import Coverage
+
+_LEFT = "left to the model"
+# The model that the report is about, and what it last got: a script's model may be gone when its report is printed.
+_reported: list[tuple["weakref.ref[torch.nn.Module]", Coverage]] = []
+
+
+def report_on(model: torch.nn.Module) -> None:
+    _reported[:] = [(weakref.ref(model), of(model))]
+
+
+def reported() -> Coverage | None:
+    if _reported and (model := _reported[0][0]()) is not None:
+        report_on(model)
+    return _reported[0][1] if _reported else None
+
+
+def forget() -> None:
+    _reported.clear()
+
+
+def of(model: torch.nn.Module) -> Coverage:
+    outermost = next(filter(backbones.is_model, model.modules()), None)
+    texts = [each for each in backbones.inside(model) if backbones.is_causal(each, outermost)]
+    families = [family for text in texts if (family := _family_of(text)) is not None]
+    name, gaps = type(model if outermost is None else outermost).__name__, []
+    if not texts:
+        return Coverage(name, (), _LEFT, ("it holds no causal text model of transformers, so nothing is patched",))
+    if not is_wanted(texts[0]):
+        return Coverage(name, (), _LEFT, ("its family is not named in families=",))
+    parts = backbones.around_the_layers(model)
+    numbering = [_family_of(each) for each in parts if hasattr(type(each), "get_rope_index")]
+    if numbering and not any(each and _gets_positions(each) for each in numbering):
+        gaps.append("the positions of its images and videos are transformers' own, and are not checked")
+    rotaries = ("Rotary" in type(each).__name__ for text in texts for each in text.modules())
+    if not any(family.rotary for family in families) and any(rotaries):
+        kernels = "" if families else ", and it gets no kernels"
+        gaps.append(f"its rotary frequencies are not kept in fp32 or checked against its config{kernels}")
+    return Coverage(name, tuple(family.name for family in families), _packing(texts[0]), tuple(gaps))
+
+
+def is_wanted(text_model: Any) -> bool:
+    chosen = engine.settings.families
+    return chosen is None or getattr(_family_of(text_model), "name", _folder(text_model)) in chosen
+
+
+def say_what_is_missing(model: Any) -> None:
+    texts = [each for each in backbones.inside(model) if backbones.is_causal(each, model)]
+    if texts and not (_reported and _reported[0][0]()):
+        report_on(model)
+    if texts and is_wanted(texts[0]) and (found := of(model)).not_covered:
+        notices.say_once(
+            f"coverage {type(texts[0]).__name__}",
+            f"{found.name} is not fully covered: {'; '.join(found.not_covered)}. Packed samples are {found.packing}. "
+            "If its code follows a known family's, rope_patch.register_family tries the rest on it. "
+            "rope_patch.check(model, batch) shows whether your batches are scored right.",
+        )
+
+
+def say_if_compiled_without_packing(model_class: Any) -> None:
+    """Runs while the call is being traced, and leaves nothing in the graph."""
+    module, chosen = origin(model_class.forward), engine.settings.families
+    unprotected = ("packing", module) not in engine.active and "packing" not in engine.settings.skip
+    wraps_another = model_class.can_generate() or getattr(model_class.config_class, "sub_configs", None)
+    if unprotected and chosen is None and not wraps_another:
+        notices.say_once(
+            f"compiled {module}",
+            f"under torch.compile, packed samples are not kept apart in {model_class.__name__}. If you pack, call "
+            "rope_patch.apply(model) before you compile, and if this is said again, compile its layers one by one.",
+            while_tracing=True,
+        )
+
+
+say_if_compiled_without_packing._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _gets_positions(family: Family) -> bool:
+    return ("multimodal_positions", family.module) in engine.active or "multimodal_positions" in engine.settings.skip
+
+
+def _packing(text_model: Any) -> str:
+    if fallback.packs_by_masks(text_model):
+        return "kept apart in their row"
+    if ("packing", "transformers.modeling_utils") not in engine.active:
+        return _LEFT
+    if third_party.one_packs_for_itself(text_model, {}):
+        return "in the hands of the library that runs its attention"
+    return "each run in a row of their own"
+
+
+def _family_of(text_model: Any) -> Family | None:
+    homes = {origin(vars(each)["forward"]) for each in type(text_model).__mro__ if "forward" in vars(each)}
+    homes.update(each.__module__ for each in type(text_model).__mro__)
+    return next((family for family in all_families() if family.module in homes), None)
+
+
+def _folder(text_model: Any) -> str:
+    return backbones.own_class(text_model).__module__.rpartition(".modeling_")[2]

@@ -1,0 +1,82 @@
+"""What the plugin tells the user: each thing once, and a running count of repairs."""
+
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+
+from rope_patch._reporting import worker_counts
+from rope_patch._reporting.repairs import REPAIRS
+
+
+class Withheld(Counter[str]):
+    """The repairs of a run of our own, and all that it would have said, by topic."""
+
+    said: dict[str, str]
+
+
+_log = logging.getLogger("rope_patch")
+_said: dict[str, str] = {}
+_repairs: Counter[str] = Counter()
+_withheld: list[Withheld] = []
+
+
+def say_once(topic: str, message: str, while_tracing: bool = False) -> None:
+    # Logging would break a compiled graph.
+    if torch.compiler.is_compiling() and not while_tracing:
+        return
+    if _withheld:
+        _withheld[-1].said.setdefault(topic, message)
+    elif topic not in _said:
+        _said[topic] = message
+        _log.warning("rope_patch: %s", message + _way_out(topic))
+
+
+def _way_out(topic: str) -> str:
+    if topic not in REPAIRS:
+        return ""
+    return f" skip={list(REPAIRS[topic].patches)} turns this repair off.".replace("'", '"')
+
+
+def repaired(kind: str, message: str) -> None:
+    """Count one batch on which stock would have failed or been wrong, and explain the first of its kind.
+
+    Args:
+        kind: A key of `REPAIRS`.
+    """
+    if torch.compiler.is_compiling():
+        return
+    if _withheld or not worker_counts.add(kind):
+        (_withheld[-1] if _withheld else _repairs)[kind] += 1
+    elif worker_counts.totals()[kind] > 1:
+        return  # Workers start afresh in each epoch, and do not know what the others have said.
+    say_once(kind, message)
+
+
+@contextlib.contextmanager
+def withheld() -> Iterator[Withheld]:
+    """For runs of our own: nothing is said, and the repairs are counted apart."""
+    _withheld.append(Withheld())
+    _withheld[-1].said = {}
+    try:
+        yield _withheld[-1]
+    finally:
+        _withheld.pop()
+
+
+def repair_counts() -> dict[str, int]:
+    return dict(_repairs + worker_counts.totals())
+
+
+def repairs_made() -> dict[str, str]:
+    """What was said of each kind so far, be it counted or not."""
+    in_workers = dict.fromkeys(worker_counts.totals(), "a dataloader worker had to repair a batch.")
+    return in_workers | {topic: message for topic, message in _said.items() if topic in REPAIRS}
+
+
+def reset() -> None:
+    _said.clear()
+    _repairs.clear()
+    worker_counts.reset()

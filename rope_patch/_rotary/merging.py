@@ -1,0 +1,152 @@
+"""Joins the keys under which a config may hold its rotary settings into those that the installed release reads."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rope_patch._errors import RopePatchError
+from rope_patch._reporting import notices
+from rope_patch._rotary.scaling import KEPT_KEYS
+from rope_patch._rotary.spelling import UNSCALED, by_layer_type, kind_of, say, tidied, value_of, with_known_keys
+
+THETA, SCALING, PARAMETERS = KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
+# Where a config keeps that of its text model, or one that holds it.
+NESTED = ("text_config", "thinker_config")
+# Of settings by layer type, these are the ones that see the whole context, and that transformers gives a scaling to.
+FULL = "full_attention"
+# What else the frequencies depend on.
+_BESIDE = ("max_position_embeddings", "original_max_position_embeddings", "partial_rotary_factor")
+
+Settings = dict[str, Any]
+
+
+def loaded(given: Mapping[str, Any], modern: bool) -> Settings:
+    """The arguments for a config's constructor.
+
+    Args:
+        given: What a config.json holds, or some of it.
+        modern: Whether the release reads ``rope_parameters``.
+    """
+    found = with_known_keys(given, KEYS)
+    for name in NESTED:
+        if isinstance(found.get(name), dict):
+            return _moved_down(found, name, modern)
+    found.update({key: value_of(key, found[key]) for key in _BESIDE if isinstance(found.get(key), str)})
+    theta, scaling, parameters = _read(found)
+    if by_layer_type(parameters) and not modern:
+        say("this transformers ignores the config's rope_parameters, which differ by layer type. Use transformers 5.")
+        parameters = None
+    if theta is not None and not by_layer_type(scaling or parameters):
+        if scaling:  # beside it, transformers goes by the outer theta
+            scaling.update({THETA: theta} if (parameters or THETA in scaling) and not scaling.get(THETA) else {})
+        elif parameters and not parameters.get(THETA):
+            parameters[THETA] = theta
+        elif parameters and parameters[THETA] != theta:
+            say(f"the config has rope_theta {theta!r}, and {parameters[THETA]!r} in rope_parameters, which counts.")
+    if parameters and scaling:
+        parameters = _rescaled(parameters, scaling, modern)
+        scaling = None
+        del found[SCALING]  # some classes let even a None replace the parameters
+    elif scaling:
+        scaling = _typed(scaling, modern)
+    if not modern and (parameters or THETA in (scaling or ())):
+        older = for_transformers_4(parameters or scaling or {})
+        if older.get(THETA, theta) != theta or kind_of(older[SCALING]) not in (*UNSCALED, kind_of(found.get(SCALING))):
+            message = f"this transformers would ignore the config's {parameters or scaling}. It counts."
+            notices.repaired("config_keys", message)
+        return {key: value for key, value in found.items() if key != PARAMETERS} | older
+    settled = {THETA: theta, SCALING: scaling, PARAMETERS: parameters or found.get(PARAMETERS) or None}
+    return found | {key: value for key, value in settled.items() if key in found}
+
+
+def assigned(held: Mapping[str, Any], key: str, value: Any, modern: bool) -> Settings:
+    """The attributes to set so that an assignment to one of `KEYS` takes effect, and changes nothing else."""
+    now = held.get(PARAMETERS if modern else SCALING) or {}
+    if key == THETA:
+        changes = {THETA: value_of(THETA, value)}
+        if by_layer_type(now):
+            say(f"rope_theta={value!r} does nothing in this config. Set it for each layer type, in rope_parameters.")
+        elif modern and value is not None and now.get(THETA) != changes[THETA]:
+            changes[PARAMETERS] = {**now, **changes}
+            notices.repaired("config_keys", "this transformers would ignore a config's new rope_theta. It counts.")
+        return changes
+    new = tidied(key, value)
+    flattens = (
+        by_layer_type(now)
+        and not by_layer_type(new)
+        and (not now.get(FULL) or (key == PARAMETERS and THETA in (new or ())))
+    )
+    if flattens or (by_layer_type(new) and not by_layer_type(now)):
+        return {PARAMETERS if modern else key: value}
+    parameters = _rescaled(now, new or {"rope_type": "default"}, modern)
+    if not modern:
+        return for_transformers_4(parameters) | ({PARAMETERS: None} if PARAMETERS in {*held, key} else {})
+    # A rope_theta that was assigned earlier must not go stale.
+    return {PARAMETERS: parameters} | ({THETA: parameters[THETA]} if THETA in held and THETA in parameters else {})
+
+
+def _read(found: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+    return (
+        value_of(THETA, found.get(THETA)),
+        tidied(SCALING, found.get(SCALING)),
+        tidied(PARAMETERS, found.get(PARAMETERS)),
+    )
+
+
+def _rescaled(now: Mapping[str, Any], new: Settings, modern: bool) -> Settings:
+    """The settings `new`, and those of `now` that outlive a change of scaling."""
+    if by_layer_type(now):
+        if not (by_layer_type(new) or now.get(FULL)):
+            raise RopePatchError(
+                f"The config's rotary settings differ by layer type, and it is not clear which of {list(now)} is to "
+                f"get the scaling {new}. Put it under that name in 'rope_parameters'."
+            )
+        layers = new if by_layer_type(new) else {**now, FULL: new}
+        return {
+            name: _rescaled(now.get(name) or {}, each, modern) if isinstance(each, dict) else each
+            for name, each in layers.items()
+        }
+    kept = {key: now[key] for key in KEPT_KEYS if now.get(key) is not None and key not in new}
+    if kept:
+        notices.say_once("config_keys", f"the config's new rotary scaling does not give {kept}. That is kept.")
+    return _typed(new, modern) | kept
+
+
+def _typed(settings: Settings, modern: bool) -> Settings:
+    """With a ``rope_type``, since not every family reads ``type``. On transformers 4, Phi-3 accepts no further key."""
+    if by_layer_type(settings) or ("long_factor" in settings and not modern):
+        return settings
+    return {**settings, "rope_type": "default" if kind_of(settings) == "mrope" else kind_of(settings)}
+
+
+def for_transformers_4(parameters: Mapping[str, Any]) -> Settings:
+    outer = {key: parameters[key] for key in (THETA, "partial_rotary_factor") if parameters.get(key) is not None}
+    scaling = {key: value for key, value in parameters.items() if key not in (THETA, "partial_rotary_factor")}
+    return {**outer, SCALING: None if scaling == {"rope_type": "default"} else scaling}
+
+
+def _moved_down(outer: Settings, name: str, modern: bool) -> Settings:
+    """Settings beside a nested config are ignored by transformers. Some of its releases save a copy there."""
+    inner = loaded(outer[name], modern)
+    if not any(outer.get(key) for key in KEYS):
+        return outer | {name: inner}
+    if any(isinstance(inner.get(each), dict) for each in NESTED):
+        moved = {key: outer.pop(key) for key in KEYS if key in outer}
+        return outer | {name: loaded(moved | inner, modern)}
+    theta, scaling, parameters = _read(outer)
+    above, below = scaling or parameters or {}, inner.get(SCALING) or inner.get(PARAMETERS) or {}
+    below = below.get(FULL) or {} if by_layer_type(below) else below
+    theta, own_theta = above.get(THETA) or theta or (parameters or {}).get(THETA), below.get(THETA) or inner.get(THETA)
+    moved = {THETA: theta} if theta and not own_theta else {}
+    if kind_of(above) not in UNSCALED and kind_of(below) in UNSCALED:
+        moved[SCALING] = _rescaled(inner.get(SCALING) or {}, above, modern)
+    elif kind_of(above) not in UNSCALED and (kind_of(above), above.get("factor")) != (
+        kind_of(below),
+        below.get("factor"),
+    ):
+        say(f"the config has the rotary scaling {above} at its top, and {below} in {name}, which counts.")
+    if theta and own_theta and theta != own_theta:
+        say(f"the config has rope_theta {theta!r} at its top, and {own_theta!r} in {name}, which counts.")
+    if moved:
+        notices.repaired("config_keys", f"transformers would ignore {moved} at the top of the config. It is in {name}.")
+        outer, inner = {key: value for key, value in outer.items() if key not in KEYS}, loaded(inner | moved, modern)
+    return outer | {name: inner}

@@ -1,0 +1,84 @@
+"""Rotary settings on a transformers config: reading them, writing them, and the frequencies that they define."""
+
+import copy
+from typing import Any
+
+import torch
+
+from rope_patch._errors import RopePatchError
+from rope_patch._models.releases import has_rope_parameters
+from rope_patch._rotary import merging, spelling
+from rope_patch._rotary.scaling import Scaling
+
+
+def text_config(config: Any) -> Any:
+    for name in merging.NESTED:
+        if hasattr(nested := vars(config).get(name), "model_type"):
+            return text_config(nested)
+    return config
+
+
+def read_scaling(config: Any) -> Scaling:
+    """The text model's settings. Where they differ by layer type, those of the layers that see the whole context."""
+    config = text_config(config)
+    if has_rope_parameters(type(config)):
+        parameters = config.rope_parameters
+        sources = [parameters[_widest(parameters)] if spelling.by_layer_type(parameters) else parameters]
+    else:
+        ignored = getattr(config, "rope_parameters", None)
+        sources = [
+            {key: getattr(config, key, None) for key in ("rope_theta", "partial_rotary_factor")},
+            None if spelling.by_layer_type(ignored) else ignored,
+            getattr(config, "rope_scaling", None),
+            {"original_max_position_embeddings": getattr(config, "original_max_position_embeddings", None)},
+        ]
+    return Scaling.merged(config.max_position_embeddings, *sources)
+
+
+def _widest(parameters: dict[str, Any]) -> str:
+    return merging.FULL if parameters.get(merging.FULL) else next(name for name in parameters if parameters[name])
+
+
+def write_scaling(config: Any, scaling: Scaling) -> None:
+    config, parameters = text_config(config), dict(scaling.parameters)
+    config.max_position_embeddings = scaling.limit
+    # Not by assignment, which would keep some of the earlier settings.
+    held = vars(config)
+    if has_rope_parameters(type(config)):
+        now = config.rope_parameters
+        held["rope_parameters"] = {**now, _widest(now): parameters} if spelling.by_layer_type(now) else parameters
+    else:
+        held.update(merging.for_transformers_4(parameters))
+        if held.get("rope_parameters") and not spelling.by_layer_type(held["rope_parameters"]):
+            held["rope_parameters"] = parameters
+    # Phi-3 keeps this outside the dict, and transformers prefers it there.
+    if "original_max_position_embeddings" in held or (scaling.kind == "longrope" and "rope_scaling" in held):
+        config.original_max_position_embeddings = scaling.trained_length
+
+
+def frequencies(config: Any, scaling: Scaling, length: int | None = None) -> tuple[torch.Tensor, float]:
+    """`inv_freq` and the attention factor for sequences of this length, from transformers' own functions."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    if "rope_theta" not in scaling.parameters:
+        raise RopePatchError(
+            "The config's 'rope_theta' is None. Give the value that the model was trained with, in config.json or as "
+            "from_pretrained(..., rope_theta=...)."
+        )
+    if scaling.kind == "default":  # transformers 5 keeps this one in each model's class
+        scaling = scaling.replaced_by({"rope_type": "linear", "factor": 1.0})
+    if scaling.kind not in ROPE_INIT_FUNCTIONS:
+        known = ", ".join(sorted({"default", *ROPE_INIT_FUNCTIONS}))
+        raise RopePatchError(f"The config's 'rope_type' asks for scaling of type {scaling.kind!r}. Known: {known}.")
+    probe = copy.copy(text_config(config))
+    vars(probe)["rope_parameters"] = None  # or it would stay one dict for each type of layer
+    write_scaling(probe, scaling)
+    if scaling.kind in ("yarn", "longrope"):
+        # Some 4.x releases ignore the factor and take this ratio.
+        probe.max_position_embeddings = round(scaling.factor * scaling.trained_length)
+    try:
+        with torch.device("cpu"):
+            inv_freq, attention_factor = ROPE_INIT_FUNCTIONS[scaling.kind](probe, None, seq_len=length)
+    except KeyError as missing:
+        raise RopePatchError(f"The config's {scaling.kind!r} rotary scaling lacks the setting {missing}.") from None
+    return inv_freq, float(attention_factor)

@@ -1,0 +1,99 @@
+"""FastVisionModel under Unsloth's GRPOTrainer: every log-prob in the loss is that of the sample run alone."""
+
+import inspect
+
+import pytest
+import torch
+
+import rope_patch
+from rope_patch._reporting import optimisations
+from tests.integrations.unsloth.models import load_vision, save, stock
+from tests.integrations.unsloth.session import DEVICE, ON_GPU, unsloth
+
+from rope_patch.testing._processors import EOS, IMAGE, PAD, VISION_END, VISION_START  # isort: skip
+
+pytestmark = pytest.mark.skipif(unsloth.__version__ < "2026", reason="this release has no vision GRPO")
+
+# Each row's images, in tokens. 16 x 16 of Qwen3-VL's are 512 x 512 pixels.
+CASES = {
+    "512-pixels": ("qwen3_vl", [[(16, 16)]] * 2, {"gradient_accumulation_steps": 2}),
+    "mixed-sizes": ("qwen2_5_vl", [[(2, 3)], [(4, 4)], [(5, 2)], [(3, 3)]], {"gradient_accumulation_steps": 4}),
+    "several-or-no-images": (
+        "qwen3_vl",
+        [[(2, 2), (3, 2)], [], [(2, 4)], []],
+        {"num_generations": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "num_iterations": 2},
+    ),
+}
+
+
+def largest_errors(tmp_path, monkeypatch, family, shapes, settings, completion=None):
+    """Train for a step, and compare the policy's, the old and the reference log-probs of each row."""
+    from trl import GRPOConfig, GRPOTrainer
+
+    from tests.forward.vision import reference, training
+
+    for module in (reference, training):
+        monkeypatch.setattr(module, "DEVICE", DEVICE)
+    data, alone = training.Data(family, shapes), stock(save(tmp_path, family, limit=4096), family)
+    model, processor = load_vision(tmp_path)
+    model = unsloth.FastVisionModel.get_peft_model(model, r=4, use_gradient_checkpointing=ON_GPU and "unsloth")
+    processor.tokenizer.padding_side = "right"
+    settings = {"num_generations": 4, "per_device_train_batch_size": 4, **settings}
+    arguments = GRPOConfig(
+        tmp_path / "out", max_steps=1, max_completion_length=5, beta=0.1, optim="sgd", bf16=ON_GPU, fp16=False,
+        report_to="none", save_strategy="no", unsloth_grpo_mini_batch=2, **settings,
+    )  # fmt: skip
+    trainer = GRPOTrainer(model, training.sum_of_ids, arguments, data.dataset(), processing_class=processor)
+    if not ON_GPU:  # Unsloth turns bf16 on by itself
+        monkeypatch.setattr(torch, "set_autocast_enabled", lambda *_: None)
+    if completion:
+        training.complete_with(model, completion)
+
+    batches, scores = [], []
+    loss = inspect.unwrap(trainer.compute_loss).__globals__["UnslothEfficientGRPO"]
+    monkeypatch.setattr(loss, "apply", lambda *args, apply=loss.apply: scores.append(args[:3]) or apply(*args))
+    prepare = trainer._prepare_inputs
+    trainer._prepare_inputs = lambda batch: batches.append(prepare(batch)) or batches[-1]
+    before = {name: weight.clone() for name, weight in model.named_parameters() if "lora_B" in name}
+    trainer.train()
+
+    errors = []
+    for batch, passes in zip(batches, scores, strict=True):
+        for row, (prompt, shown) in enumerate(zip(batch["prompt_ids"], batch["prompt_mask"].bool(), strict=True)):
+            written = batch["completion_ids"][row][batch["completion_mask"][row].bool()]
+            expected = data.log_probs_alone(alone, [*prompt[shown].tolist(), *written.tolist()])[-len(written) :]
+            used = [log_probs[row, : len(written)] for log_probs in passes if log_probs is not None]
+            errors.append(max((log_probs - expected).abs().mean().item() for log_probs in used))
+    assert len(errors) == settings["per_device_train_batch_size"] * settings["gradient_accumulation_steps"]
+    assert all(weight.isfinite().all() for name, weight in model.named_parameters() if name in before)
+    print(f"{family}: largest mean error of a row {max(errors)}; repairs {rope_patch.status().repairs}")
+    return max(errors)
+
+
+TOLERANCE = 0.15 if ON_GPU else 1e-3
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_log_probs_are_those_of_each_sample_alone(tmp_path, monkeypatch, case):
+    rope_patch.apply(strict=True)
+    before = optimisations.tokens.copy()
+    assert largest_errors(tmp_path, monkeypatch, *CASES[case]) < TOLERANCE
+    assert optimisations.share_saved(before) > 0.3
+
+
+def test_a_policy_that_writes_an_image(tmp_path, monkeypatch):
+    rope_patch.apply(strict=True)
+    settings = {"num_generations": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 1}
+    written = [VISION_START, IMAGE, IMAGE, VISION_END, EOS]
+    assert largest_errors(tmp_path, monkeypatch, "qwen3_vl", [[(2, 2)]], settings, lambda *_: written) < TOLERANCE
+
+
+def test_a_prompt_and_its_image_are_run_once_for_completions_of_all_lengths(tmp_path, monkeypatch):
+    def write(prompt, row):
+        return [*range(10 * row, 11 * row + 1), EOS, *[PAD] * (3 - row)]
+
+    rope_patch.apply(strict=True)
+    before, settings = optimisations.tokens.copy(), {"gradient_accumulation_steps": 1}
+    assert largest_errors(tmp_path, monkeypatch, "qwen3_vl", [[(4, 4)]], settings, write) < TOLERANCE
+    # Unsloth scores two rows at a time here, so half is the most.
+    assert optimisations.share_saved(before) > 0.4
