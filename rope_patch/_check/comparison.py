@@ -78,7 +78,7 @@ def _without_output_options(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _as_stock(but: Collection[str] = ()) -> Iterator[None]:
-    with engine.standing_aside(but), context.given(share=False, drop=False), notices.withheld():
+    with engine.suspended(but), context.given(share=False, drop=False), notices.withheld():
         yield
 
 

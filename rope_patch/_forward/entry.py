@@ -20,7 +20,7 @@ from rope_patch._forward.handoff import KEYWORD, Handoff
 from rope_patch._generation import recurrent_cache
 from rope_patch._kernels import availability
 from rope_patch._models import Family, releases, source, third_party
-from rope_patch._patching import Ledger, Unsupported, origin, require
+from rope_patch._patching import Ledger, Unsupported, UpstreamChanged, origin, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
 from rope_patch._reporting import notices
@@ -44,7 +44,7 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
 
     for name in builders.intersection(masks.CAUSAL_BUILDERS):
         if not {"and_mask_function", "kwargs"}.intersection(inspect.signature(require(module, name)).parameters):
-            raise Unsupported(f"{name} no longer takes and_mask_function")
+            raise UpstreamChanged(f"{name} no longer takes and_mask_function")
         ledger.wrap(module, name, functools.partial(masks.causal, sliding=masks.CAUSAL_BUILDERS[name]))
     for name in builders.intersection(others):
         ledger.wrap(others[name], name, masks.padding_only)

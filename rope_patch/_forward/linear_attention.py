@@ -15,7 +15,7 @@ from rope_patch._forward.convolution import convolve
 from rope_patch._forward.handoff import KEYWORD, Handoff
 from rope_patch._forward.recurrence import recur
 from rope_patch._models import Family, releases, source
-from rope_patch._patching import Ledger, NotNeeded, Unsupported, require
+from rope_patch._patching import Ledger, NotNeeded, UpstreamChanged, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
 from rope_patch._patching.views import View
@@ -131,7 +131,7 @@ def install_padding(family: Family, module: ModuleType, ledger: Ledger) -> None:
     if states == [0, 1]:
         raise NotNeeded("this release masks the padding of a single row")
     if states != [1, 1]:
-        raise Unsupported(f"{name} no longer masks or keeps its input")
+        raise UpstreamChanged(f"{name} no longer masks or keeps its input")
     ledger.wrap(module, name, _masking_a_single_row, checkpointed=True)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from rope_patch._patching import Unsupported, origin, parameter_names, require
+from rope_patch._patching import Unsupported, UpstreamChanged, origin, parameter_names, require
 from rope_patch._patching.ledger import is_ours, layers
 from rope_patch._patching.patch import home
 
@@ -44,7 +44,7 @@ class Forward:
 
     def uses(self, name: str) -> None:
         if name not in self.names:
-            raise Unsupported(f"{self.label} no longer uses {name}")
+            raise UpstreamChanged(f"{self.label} no longer uses {name}")
 
     def calls_to(self, callee: str) -> list[ast.Call]:
         return [node for node in self.nodes if isinstance(node, ast.Call) and _name(node.func).endswith(callee)]
@@ -59,7 +59,7 @@ class Forward:
 
     def must_pass_kwargs_to(self, callee: str) -> None:
         if not self.passes_kwargs_to(callee):
-            raise Unsupported(f"{self.label} no longer passes its keyword arguments to {callee}")
+            raise UpstreamChanged(f"{self.label} no longer passes its keyword arguments to {callee}")
 
     def must_only_pass_on(self, name: str, *callees: str) -> None:
         """It may be handed to these, and nothing may look into it."""

@@ -1,6 +1,26 @@
-"""Putting patches in and taking them out again. Knows nothing of models."""
+"""Installs patches and removes them again. Nothing in this package knows about models."""
 
-from rope_patch._patching.ledger import Ledger
-from rope_patch._patching.patch import NotNeeded, Patch, Unsupported, origin, parameter_names, require
+from rope_patch._patching.ledger import Function, Ledger
+from rope_patch._patching.patch import (
+    NotNeeded,
+    Patch,
+    Unsupported,
+    UpstreamChanged,
+    argument_binder,
+    origin,
+    parameter_names,
+    require,
+)
 
-__all__ = ["Ledger", "NotNeeded", "Patch", "Unsupported", "origin", "parameter_names", "require"]
+__all__ = [
+    "Function",
+    "Ledger",
+    "NotNeeded",
+    "Patch",
+    "Unsupported",
+    "UpstreamChanged",
+    "argument_binder",
+    "origin",
+    "parameter_names",
+    "require",
+]

@@ -13,7 +13,7 @@ import wrapt
 
 from rope_patch._errors import RopePatchError
 from rope_patch._patching.ledger import Ledger
-from rope_patch._patching.patch import NotNeeded, Patch, Unsupported
+from rope_patch._patching.patch import NotNeeded, Patch, Unsupported, UpstreamChanged
 from rope_patch._reporting import notices, versions
 from rope_patch._reporting.report import NOT_INSTALLED, Entry, State
 
@@ -96,7 +96,7 @@ class Engine:
 
     @contextlib.contextmanager
     def families_paused(self) -> Iterator[None]:
-        """Show the model families as stock to a library that is about to rewrite them, then patch what it leaves."""
+        """Show the model families unpatched to a library that is about to rewrite them, then patch what it leaves."""
         self._pauses += 1
         for patch in reversed(list(self._outcomes)):
             if patch.family is not None:
@@ -108,17 +108,17 @@ class Engine:
             self.refresh()
 
     @contextlib.contextmanager
-    def standing_aside(self, but: Collection[str] = ()) -> Iterator[None]:
-        """Every wrapper forwards to its original, in all threads. Nothing is taken out."""
+    def suspended(self, but: Collection[str] = ()) -> Iterator[None]:
+        """Make every wrapper call its original, in all threads, without removing any patch."""
         ledgers = [ledger for (name, _), ledger in self.active.items() if name not in but]
-        sites = [site for ledger in ledgers for site in ledger.sites if not site.aside]
+        sites = [site for ledger in ledgers for site in ledger.sites if not site.suspended]
         for site in sites:
-            site.aside = True
+            site.suspended = True
         try:
             yield
         finally:
             for site in sites:
-                site.aside = False
+                site.suspended = False
 
     def revert(self) -> None:
         # wrapt's hooks cannot be removed; with no patches left they do nothing.
@@ -128,7 +128,9 @@ class Engine:
 
     def entries(self) -> tuple[Entry, ...]:
         exists = functools.cache(_exists)
-        return tuple(Entry(each.name, each.target, *self._state(each, exists), each.family) for each in self._patches)
+        return tuple(
+            Entry(patch.name, patch.target, *self._state(patch, exists), patch.family) for patch in self._patches
+        )
 
     def _on_import(self, module: str) -> None:
         self._hooked.discard(module)
@@ -166,14 +168,18 @@ class Engine:
         # Recorded first: an installer may import something whose hook comes back here.
         self._outcomes[patch] = outcome
         try:
-            patch.install(sys.modules[patch.module], outcome.ledger)
+            if patch.install is not None:
+                patch.install(sys.modules[patch.module], outcome.ledger)
         except Exception as error:
             outcome.ledger.undo()
             outcome.state = "not needed" if isinstance(error, NotNeeded) or patch.offered else "skipped"
             expected = isinstance(error, NotNeeded | Unsupported)
             outcome.reason = str(error) if expected else f"its check failed with {type(error).__name__}: {error}"
-            if not isinstance(error, NotNeeded):
-                outcome.reason = _blaming_age(patch.module, outcome.reason)
+            library = patch.module.partition(".")[0]
+            if isinstance(error, UpstreamChanged) and (version := versions.imported_too_old(library)):
+                outcome.reason = (
+                    f"{library} {version} is too old for it; upgrade to {versions.OLDEST[library]} or later"
+                )
         else:
             self.active[patch.name, patch.module] = outcome.ledger
 
@@ -202,7 +208,7 @@ class Engine:
 
 
 def _required_first(patches: list[Patch]) -> list[Patch]:
-    """The same order, but that each patch follows those that it requires."""
+    """Keep the order, except that each patch comes after those that it requires."""
     named = {(patch.name, patch.module): patch for patch in patches}
     ordered: dict[Patch, None] = {}
 
@@ -214,14 +220,6 @@ def _required_first(patches: list[Patch]) -> list[Patch]:
     for patch in patches:
         place(patch)
     return list(ordered)
-
-
-def _blaming_age(module: str, reason: str) -> str:
-    """Installers word a misfit as a change upstream. In a release from before the tested ones, it is the opposite."""
-    library = module.partition(".")[0]
-    if "no longer" not in reason or not (version := versions.imported_too_old(library)):
-        return reason
-    return f"{library} {version} is too old for it; upgrade to {versions.OLDEST[library]} or later"
 
 
 def _exists(module: str) -> bool:

@@ -3,10 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from rope_patch._patching.patch import argument_binder
 
 Function = Callable[..., Any]
 
@@ -15,15 +18,15 @@ _ABSENT: Any = object()
 
 @dataclass(eq=False)
 class Site:
-    """One attribute that we set."""
+    """One attribute that a patch has set."""
 
     owner: Any
     name: str
     before: Any
     ours: Any = None
     live: bool = True
-    # For the moment, its wrapper only forwards to the original.
-    aside: bool = False
+    # While this is set, the wrapper only calls the original.
+    suspended: bool = False
     # Other code's functions that do our work here too, should one take our place.
     equivalents: Collection[Any] = ()
     has_run: bool = False
@@ -41,7 +44,7 @@ class Site:
         )
 
     def stood_in_for(self) -> bool:
-        return any(self.stored() is each for each in self.equivalents)
+        return any(self.stored() is equivalent for equivalent in self.equivalents)
 
     def describe_owner(self) -> str:
         current = _function_of(self.stored())
@@ -60,19 +63,19 @@ class Ledger:
     def wrap(self, owner: Any, name: str, build: Callable[[Function], Function], checkpointed: bool = False) -> Site:
         """Put ``build(original)`` in place of a module's function or a class's method.
 
-        The result keeps the original's signature and source for `inspect`. After undo it only forwards to the
-        original, so it is harmless where somebody has kept it or wrapped it in turn.
+        The result keeps the original's signature and source for `inspect`. After undo it only calls the original, so
+        it is harmless where other code has kept it or wrapped it in turn.
 
         Args:
-            checkpointed: It runs inside layers that a backward pass may recompute. Those of a forward from before
-                the patch must get the original again.
+            checkpointed: It runs inside layers that a backward pass may recompute. A forward pass from before the
+                patch must be recomputed with the original.
         """
-        original = getattr(owner, name)
+        original = _original(owner, name)
         replacement = build(original)
         site = Site(owner, name, vars(owner).get(name, _ABSENT))
 
-        def gate(*args: Any, **kwargs: Any) -> Any:
-            if site.aside:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if site.suspended:
                 return original(*args, **kwargs)
             if checkpointed and not torch.compiler.is_compiling() and not site.has_run:
                 if torch._C._current_graph_task_id() != -1:
@@ -80,16 +83,20 @@ class Ledger:
                 site.has_run = True
             return replacement(*args, **kwargs) if site.live else original(*args, **kwargs)
 
-        ours: Any
-        if isinstance(original, torch.nn.Module):
-            # Hub kernels turn a function into a module, and unpickle a model by way of that module's class.
-            ours = type(original)()
-            vars(ours).update(forward=gate, __wrapped__=original)
-        else:
-            ours = functools.update_wrapper(gate, original)
-        vars(ours)["_rope_patch_site"] = site
-        is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
-        return self._set(site, staticmethod(ours) if is_static else ours)
+        return self._put_wrapper(site, wrapper, original)
+
+    def around(self, owner: Any, name: str, enter: Callable[..., AbstractContextManager[Any]], *needed: str) -> Site:
+        """Run each eager call of a method inside ``with enter(self, arguments)``, where the arguments are by name."""
+        original = _original(owner, name)
+        bind, site = argument_binder(original, *needed), Site(owner, name, vars(owner).get(name, _ABSENT))
+
+        def wrapper(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or site.suspended or not site.live:
+                return original(instance, *args, **kwargs)
+            with enter(instance, bind(args, kwargs)):
+                return original(instance, *args, **kwargs)
+
+        return self._put_wrapper(site, wrapper, original)
 
     def replace(self, owner: Any, name: str, value: Any) -> Site:
         """Set an attribute, new or not, until undo."""
@@ -117,11 +124,39 @@ class Ledger:
             if site.stored() is site.ours:
                 _restore(site)
 
+    def _put_wrapper(self, site: Site, wrapper: Function, original: Function) -> Site:
+        ours: Any
+        if isinstance(original, torch.nn.Module):
+            # Hub kernels turn a function into a module, and unpickle a model by way of that module's class.
+            ours = type(original)()
+            vars(ours).update(forward=wrapper, __wrapped__=original)
+        else:
+            ours = functools.update_wrapper(wrapper, original)
+        vars(ours)["_rope_patch_site"] = site
+        is_static = isinstance(inspect.getattr_static(site.owner, site.name), staticmethod)
+        return self._set(site, staticmethod(ours) if is_static else ours)
+
     def _set(self, site: Site, value: Any) -> Site:
         site.ours = value
         setattr(site.owner, site.name, value)
         self.sites.append(site)
         return site
+
+
+def _original(owner: Any, name: str) -> Function:
+    """An inherited method is looked up on each call, so that a later patch to the base class is not hidden."""
+    current = getattr(owner, name)
+    if (
+        not isinstance(owner, type)
+        or name in vars(owner)
+        or not inspect.isfunction(inspect.getattr_static(owner, name))
+    ):
+        return current
+
+    def inherited(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(super(owner, instance), name)(*args, **kwargs)
+
+    return functools.update_wrapper(inherited, current)
 
 
 def beneath_ours(function: Function) -> Function:

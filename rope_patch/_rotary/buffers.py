@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from rope_patch._models import Family
-from rope_patch._patching import Unsupported, require
+from rope_patch._patching import UpstreamChanged, require
 
 
 def rotary_classes(family: Family, module: ModuleType) -> list[type]:
     """The text model's, and those of the towers, whose names change between releases."""
     text = require(module, family.class_name(family.rotary))
     if not _keeps_frequencies(text):
-        raise Unsupported(f"{text.__name__} no longer keeps inv_freq")
+        raise UpstreamChanged(f"{text.__name__} no longer keeps inv_freq")
     named = [value for name, value in vars(module).items() if name.endswith("RotaryEmbedding")]
     return [each for each in dict.fromkeys([text, *named]) if isinstance(each, type) and _keeps_frequencies(each)]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rope_patch._batch.host import under_other_tracer
 from rope_patch._models import Family, releases
-from rope_patch._patching import Ledger, Unsupported, require
+from rope_patch._patching import Ledger, UpstreamChanged, require
 from rope_patch._patching.ledger import Function
 from rope_patch._patching.views import shallow_copy
 from rope_patch._reporting import notices
@@ -24,7 +24,7 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     rotary = require(module, family.class_name(family.rotary))
     state = {"rope_type", "max_seq_len_cached", "original_max_seq_len"}
     if missing := state.difference(inspect.unwrap(rotary.__init__).__code__.co_names):
-        raise Unsupported(f"{rotary.__name__} no longer keeps {', '.join(sorted(missing))}")
+        raise UpstreamChanged(f"{rotary.__name__} no longer keeps {', '.join(sorted(missing))}")
     ledger.wrap(rotary, "forward", _without_history)
     ledger.on_undo(_held_on_stock.clear)
 

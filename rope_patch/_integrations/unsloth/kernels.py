@@ -9,7 +9,7 @@ import torch
 
 from rope_patch import ops
 from rope_patch._kernels import availability
-from rope_patch._patching import Ledger, Unsupported, require
+from rope_patch._patching import Ledger, UpstreamChanged, require
 from rope_patch._patching.ledger import Function
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -94,4 +94,4 @@ def _check_norms_lead_to_rotation(qwen3: ModuleType) -> None:
     with contextlib.suppress(StopIteration):
         mocked(layer, torch.zeros(1, 3, 8), position_embeddings=(torch.zeros(3, 4), torch.zeros(3, 4)))
     if arrived != [("q", (1, 2, 3, 4)), ("k", (1, 2, 3, 4))]:
-        raise Unsupported("Unsloth's Qwen3 attention no longer rotates straight after the q and k norms")
+        raise UpstreamChanged("Unsloth's Qwen3 attention no longer rotates straight after the q and k norms")

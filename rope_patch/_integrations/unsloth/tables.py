@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rope_patch._errors import RopePatchError
-from rope_patch._patching import Ledger, Unsupported, require
+from rope_patch._patching import Ledger, UpstreamChanged, require
 from rope_patch._patching.ledger import Function
 from rope_patch._reporting import notices
 from rope_patch._rotary.scaling import Scaling
@@ -42,7 +42,7 @@ def install(llama: ModuleType, ledger: Ledger) -> None:
     stock_fill = require(rotary, "_set_cos_sin_cache")
     require(rotary, "get_cached")
     if "multi_gpu_cos_cached" not in rotary.__init__.__code__.co_names:
-        raise Unsupported("Unsloth's rotary embedding no longer keeps one table for each device")
+        raise UpstreamChanged("Unsloth's rotary embedding no longer keeps one table for each device")
     ledger.wrap(rotary, "_set_cos_sin_cache", _fill_by_plan)
     _patched.add(rotary)
     ledger.on_undo(lambda: _hand_back(rotary, stock_fill))

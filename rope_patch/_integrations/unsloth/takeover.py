@@ -32,7 +32,7 @@ def install_import_fixes(fixes: ModuleType, ledger: Ledger) -> None:
     """Unsloth mends a fault only if its probe finds it. Its repair reaches more configs than ours, and outlasts it."""
     if not hasattr(fixes, name := "fix_transformers_rope_scaling_drops_theta"):
         raise NotNeeded("this Unsloth does not probe how configs keep rope_theta")
-    ledger.wrap(fixes, name, engine.standing_aside())
+    ledger.wrap(fixes, name, engine.suspended())
 
 
 def install_packing(unsloth: ModuleType, ledger: Ledger) -> None:
@@ -76,6 +76,8 @@ def _runs_fast_layers(family: Family, modeling: ModuleType) -> str | None:
 
 
 def _install(patch: Patch, family: Family, modeling: ModuleType, ledger: Ledger) -> None:
+    if patch.install is None:
+        return
     generated = sys.modules.get(name := f"unsloth_compiled_module_{family.name}")
     attention = family.class_name(family.attention or family.text_model)
     if generated is None or getattr(generated, attention, None) is not require(modeling, attention):

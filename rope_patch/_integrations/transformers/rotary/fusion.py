@@ -19,7 +19,7 @@ from rope_patch._integrations.transformers.rotary.norms import KnownNorms, Maths
 from rope_patch._integrations.transformers.rotary.pickling import keep_picklable
 from rope_patch._models import Family
 from rope_patch._models.releases import cache_of
-from rope_patch._patching import Ledger, NotNeeded, Unsupported, origin, require
+from rope_patch._patching import Ledger, NotNeeded, Unsupported, UpstreamChanged, origin, require
 from rope_patch._patching.ledger import Function
 from rope_patch._patching.views import LayerView, View
 from rope_patch.ops import _checks, _dispatch, _reference
@@ -161,7 +161,9 @@ class _Fusion:
                     attention.forward, layer, deferred, tables, (probes.noise(1, 3, 8),), {"attention_mask": None}
                 )
         except _NotRotated:
-            raise Unsupported(f"{attention.__name__} no longer rotates q and k straight after their norms") from None
+            raise UpstreamChanged(
+                f"{attention.__name__} no longer rotates q and k straight after their norms"
+            ) from None
 
     def _defer(self, layer: Any, cos: Tensor, sin: Tensor) -> Deferred | None:
         norms = self._norms.of(layer)

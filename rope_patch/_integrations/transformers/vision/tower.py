@@ -13,7 +13,7 @@ from rope_patch._batch.host import Array, is_traced, to_host
 from rope_patch._batch.segments import Segments
 from rope_patch._forward import attention
 from rope_patch._models import Family, compatibility, source
-from rope_patch._patching import Ledger, NotNeeded, Unsupported, require
+from rope_patch._patching import Ledger, NotNeeded, UpstreamChanged, require
 from rope_patch._patching.ledger import Function
 from rope_patch._patching.views import View
 from rope_patch.ops import _varlen
@@ -37,7 +37,7 @@ def boundaries(lengths: Array, device: torch.device) -> Tensor:
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     forward = source.Forward(module, family.class_name(family.vision_attention))
     if forward.parameters[:2] != ("hidden_states", "cu_seqlens"):
-        raise Unsupported(f"{forward.label} no longer begins with hidden_states and cu_seqlens")
+        raise UpstreamChanged(f"{forward.label} no longer begins with hidden_states and cu_seqlens")
     for name in (attention.TABLE, "_attn_implementation", "split"):
         forward.uses(name)
     if family.source != "built in":
