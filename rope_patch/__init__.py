@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rope_patch._api import apply, each_token_once, register_family, revert, status
+from rope_patch._api import apply, each_token_once, register_family, register_module, revert, status
 from rope_patch._errors import RopePatchError
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ __all__ = [
     "each_token_once",
     "ops",
     "register_family",
+    "register_module",
     "revert",
     "split_batch",
     "status",

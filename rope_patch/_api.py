@@ -1,23 +1,25 @@
 """The public functions: check the arguments, then hand over to the engine."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
-from typing import Literal
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Literal, TypeVar
 
 import torch
 
 from rope_patch._errors import RopePatchError
-from rope_patch._forward import context
+from rope_patch._forward import context, support
 from rope_patch._integrations import all_patches, unsloth
 from rope_patch._integrations.transformers import architectures
 from rope_patch._kernels import availability
 from rope_patch._models import FAMILIES, FOUND, PROVED, all_families, known_names, register
 from rope_patch._patching import Patch
 from rope_patch._patching.engine import Settings, engine
-from rope_patch._reporting import coverage, notices, versions
+from rope_patch._reporting import coverage, notices, optimisations, versions
 from rope_patch._reporting.report import Report
 from rope_patch._rotary.prepare import prepare_rotary
 from rope_patch._rotary.scaling import check_length
+
+_Module = TypeVar("_Module", bound=torch.nn.Module)
 
 
 def apply(
@@ -65,7 +67,7 @@ def apply(
         revert()
         raise
     if model is not None:
-        architectures.meet_all(model)
+        architectures.register_all(model)
         unsloth.correct_scaling(model, yarn=scaling is not None)
         prepare_rotary(model, yarn=scaling is not None)
         unsloth.prepare(model)
@@ -83,24 +85,49 @@ def revert() -> None:
     FOUND.clear()
     coverage.forget()
     notices.reset()
+    optimisations.reset()
 
 
 def status() -> Report:
-    """Report whether the model is covered, what was repaired, and what is patched at this moment."""
+    """Report what is covered for the model, what was repaired, which optimisations ran, and what is patched."""
     return Report(
-        engine.applied, availability.describe(), engine.entries(), notices.repair_counts(), coverage.reported()
+        engine.applied,
+        availability.describe(),
+        engine.entries(),
+        notices.repair_counts(),
+        coverage.reported(),
+        optimisations.summary(),
     )
 
 
 def each_token_once() -> AbstractContextManager[None]:
-    """Within this block, rows that begin alike compute that beginning once, and padding is not computed.
+    """Within this block, a prefix that rows share is computed once, and padding is not computed.
 
     For a loop of your own; the trainers switch it on themselves. Hidden states at the padding are zeros, and no cache
     is returned.
     """
     if not engine.applied:
         raise RopePatchError("each_token_once() needs the plugin: call rope_patch.apply() first.")
-    return context.given(share=True, drop=True)
+    return _saving_tokens()
+
+
+@contextmanager
+def _saving_tokens() -> Iterator[None]:
+    with context.updated(savings=context.BOTH_SAVINGS):
+        yield
+    optimisations.announce()
+
+
+def register_module(cls: type[_Module]) -> type[_Module]:
+    """Declare that a module class of your own treats each token independently, so that tokens may be rearranged.
+
+    Its forward must not mix tokens, read their row or column, or keep its inputs for a loss. The declaration also
+    covers the torch.nn layers that it holds. `check` tests it on a batch. Returns the class, so it can be a decorator.
+    """
+    if not (isinstance(cls, type) and issubclass(cls, torch.nn.Module)):
+        raise RopePatchError(f"register_module takes a subclass of torch.nn.Module, not {cls!r:.60}. Pass its class.")
+    support.declared[cls] = cls.forward
+    return cls
 
 
 def register_family(name: str, *, like: str, prefix: str, module: str | None = None) -> None:

@@ -1,4 +1,4 @@
-"""The `Batch`: all that the patches know of one call, from one read of the device."""
+"""The `Batch`: all that the patches know about one model call, copied to the host in a single sync."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,21 +24,22 @@ from rope_patch._batch.segments import Segments
 from rope_patch._batch.slots import Placed, Tokens
 from rope_patch._errors import RopePatchError
 from rope_patch._forward import context
+from rope_patch._forward.context import DROPPED_PADDING, SHARED_PREFIXES
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
     """Its tensors are ``[rows, length]`` and on the host.
 
-    A decode step, and a call that is being traced, are not read. Their tensors stay on the device, and if they may
-    be packed they count as packed.
+    A decode step and a traced call are not synced, so `is_on_host` is False. Their tensors stay on the device, and
+    they count as packed whenever they might be.
     """
 
     rows: int
     length: int
     device: torch.device
     is_on_host: bool
-    # How many tokens the cache holds. Until it is read, a static cache's count is a tensor.
+    # How many tokens the cache holds. Before the sync, a static cache's count is a tensor.
     past: Any
     # False at padding; None when there is none.
     attention_mask: Tensor | None
@@ -46,7 +47,7 @@ class Batch:
     past_padding: Tensor | None
     # The caller's text positions.
     positions: Tensor | None = None
-    # True at the first real token of each sample; None if nothing in the call could mark one.
+    # True at the first token of each sample; None if nothing in the call could mark one.
     starts: Tensor | None = None
     packed: bool = False
     # [rows, 1]: the rows whose positions fall but do not read as samples; None when there are none.
@@ -55,8 +56,8 @@ class Batch:
     jumps: Tensor | None = None
     # The samples laid end to end, where a traced call brings them along.
     collated: Segments | None = None
-    # Whether the mask numbers its samples, and so holds more than zeros and ones.
-    numbered: bool = False
+    # Whether the mask gives each sample a number, as in 1 1 2 2 0.
+    mask_marks_samples: bool = False
     # True where a label follows, if the call may drop its padding and its labels are known.
     scored: Tensor | None = None
     # The ids, if the call has images or may share its prefixes.
@@ -81,6 +82,11 @@ class Batch:
         )
         return attention_mask & (attention_mask.cumsum(1) == 1)
 
+    def sample_indices(self) -> tuple[Tensor, Tensor]:
+        """On the device: the first tokens, and which sample of its row each token is in. Padding joins a sample."""
+        starts = self.on_device(self.first_tokens())
+        return starts, (starts.cumsum(1) - 1).clamp(min=0)
+
     def counted_positions(self) -> Tensor:
         """Positions that restart with each sample."""
         counts = (torch.ones_like(self.first_tokens()) if self.attention_mask is None else self.attention_mask).cumsum(
@@ -91,14 +97,14 @@ class Batch:
     def segments(self) -> Segments | None:
         return Segments.of(self.first_tokens(), self.attention_mask) if self.is_on_host else self.collated
 
-    def stretches(self) -> Segments:
-        """The samples of the flattened batch, each with the padding after it, and a row's first with that before."""
+    def segments_with_padding(self) -> Segments:
+        """The flattened batch's samples, each with the padding after it. A row's first has the left padding too."""
         restarts = self.first_tokens() & (self.first_tokens().cumsum(1) > 1)
         restarts[:, 0] = True
         return Segments.of(restarts, None)
 
     def padding(self) -> tuple[bool, bool, bool]:
-        """Whether any row has padding before, between and after its real tokens."""
+        """Whether any row has padding before, between and after its tokens."""
         if self.attention_mask is None:
             return False, False, False
         attention_mask = self.attention_mask.numpy()
@@ -145,12 +151,13 @@ def read(arguments: Arguments, past: Any = 0, scheme: Scheme | None = None, ids:
     is_on_host = scheme is not None or (length > 1 and not is_traced(tokens))
     if is_on_host:
         more = keys_to_read(scheme) if scheme else ()
-        hints = context.current()
+        current = context.current()
         # Rows with M-RoPE ids or embeddings of the caller's own may differ where their ids do not.
-        comparable = hints.share and tokens.ndim == 2 and not has_mrope_ids(arguments)
+        comparable = SHARED_PREFIXES in current.savings and tokens.ndim == 2 and not has_mrope_ids(arguments)
         wanted.update({key: arguments.get(key) for key in more})
         wanted["ids"] = (tokens if ids is None else ids) if more or comparable else None
-        wanted["labels"] = hints.labels if hints.drop and getattr(hints.labels, "shape", ()) == (rows, length) else None
+        labels = current.labels if DROPPED_PADDING in current.savings else None
+        wanted["labels"] = labels if getattr(labels, "shape", ()) == (rows, length) else None
         host = dict(zip(wanted, to_host(list(wanted.values())), strict=True))
         past = past if host["past"] is None else int(host["past"])
         wanted = {key: torch.from_numpy(host[key]) for key in host if key not in more and host[key] is not None}
@@ -165,14 +172,14 @@ def read(arguments: Arguments, past: Any = 0, scheme: Scheme | None = None, ids:
     if "positions" in wanted or "cu_seq_lens_q" in wanted or numbers is not None:
         facts = _boundaries(arguments, wanted, numbers, attention_mask, past, is_on_host)
     if "labels" in wanted:
-        labelled = wanted["labels"][:, hints.label_shift :] != IGNORED_LABEL
-        facts["scored"] = torch.nn.functional.pad(labelled, (0, hints.label_shift))
+        labelled = wanted["labels"][:, current.label_shift :] != IGNORED_LABEL
+        facts["scored"] = torch.nn.functional.pad(labelled, (0, current.label_shift))
     if "ids" in wanted:
         host_tokens = Tokens(
             host["ids"],
             None if attention_mask is None else attention_mask.numpy(),
             host.get(TYPES),
-            hints.prompt_length,
+            current.prompt_length,
         )
         facts.update(tokens=host_tokens, comparable=comparable)
     if scheme is not None:
@@ -275,7 +282,7 @@ def _boundaries(
         starts, unclear = by_number if starts is None else by_number | starts, None
     packed = starts is not None and (not is_on_host or bool((np.count_nonzero(starts.numpy(), axis=1) > 1).any()))
     found = {"positions": positions, "jumps": jumps, "starts": starts, "unclear": unclear, "collated": collated}
-    return {**found, "packed": packed, "numbered": numbers is not None}
+    return {**found, "packed": packed, "mask_marks_samples": numbers is not None}
 
 
 def _checked(queries: Tensor, keys: Tensor | None, attention_mask: Tensor | None, rows: int, length: int) -> Tensor:

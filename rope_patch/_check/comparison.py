@@ -16,9 +16,9 @@ from rope_patch._check import bound, frequencies, media, ranks, samples, scoring
 from rope_patch._check.result import Errors, Finding, Place, Result, Unchecked
 from rope_patch._check.samples import Sample
 from rope_patch._errors import RopePatchError
-from rope_patch._forward import context
+from rope_patch._forward import context, support
 from rope_patch._integrations.unsloth import fast_models
-from rope_patch._models import backbones, releases
+from rope_patch._models import backbones, distributed, releases
 from rope_patch._patching.engine import engine
 from rope_patch._reporting import notices, optimisations
 from rope_patch._reporting.repairs import REPAIRS
@@ -54,16 +54,32 @@ def check(model: torch.nn.Module, batch: Mapping[str, Any]) -> Result:
         raise Unchecked(f"{type(inner or called).__name__} is not a causal model of transformers with a head.")
     ranks.refuse_parts_of_rows(texts[0])
     # The labels decide whether padding may be left out.
-    hints = replace(context.current(), **context.labels_in(batch))
+    current = replace(context.current(), **context.labels_in(batch))
     arguments, notes = _without_output_options(batch), []
-    if ranks.is_sharded(inner):
-        arguments, hints = ranks.of_the_first(arguments, hints)
+    # The flat layout is forced on, since that is where a wrong declaration shows.
+    if declared := sorted({type(module).__name__ for module in called.modules() if type(module) in support.declared}):
+        current = replace(current, savings=current.savings | context.BOTH_SAVINGS, always_flatten=True)
+    if distributed.is_sharded(inner):
+        arguments, current = ranks.of_the_first(arguments, current)
         notes.append(Finding("The weights are sharded, so every rank checked the batch of rank 0."))
-    with context.given(**vars(hints)), scoring.leaving_no_trace(called):
+    with context.updated(**vars(current)), scoring.leaving_no_trace(called):
         result = _Comparison(called, inner, arguments).run()
+    if declared and engine.applied:
+        notes.append(_verdict_on_declarations(", ".join(declared), called, result, len(tokens)))
     if not result.ok and (off := _what_is_off()):
         notes.append(Finding(off))
     return replace(result, notes=(*result.notes, *notes))
+
+
+def _verdict_on_declarations(names: str, model: torch.nn.Module, result: Result, rows: int) -> Finding:
+    reason = (
+        "a batch of one row is not rearranged. Check one with several." if rows == 1 else support.unknown_code(model)
+    )
+    if reason is not None:
+        return Finding(f"register_module({names}) was not tested, because {reason}")
+    if result.ok:
+        return Finding(f"register_module({names}) is confirmed: the scores are the same with the tokens rearranged.")
+    return Finding(f"register_module({names}) is not confirmed. Remove that call, and check again.")
 
 
 def _without_output_options(batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,7 +94,7 @@ def _without_output_options(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _as_stock(but: Collection[str] = ()) -> Iterator[None]:
-    with engine.suspended(but), context.given(share=False, drop=False), notices.withheld():
+    with engine.suspended(but), context.updated(savings=frozenset()), notices.withheld():
         yield
 
 
@@ -228,7 +244,7 @@ class _Comparison:
         for draw, sign in product(draws, (1, -1)):
             off = limit.used(errors, self.lengths) > 1
             # Ranks that share their weights may round differently, and must still make the same calls.
-            again = torch.stack(ranks.from_each(off)).any(0) if ranks.is_sharded(self.model) else off
+            again = torch.stack(distributed.from_every_rank(off)).any(0) if distributed.is_sharded(self.model) else off
             if not again.any():
                 break
             redrawn = [

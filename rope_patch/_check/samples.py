@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rope_patch._batch import record, regroup
+from rope_patch._batch import record
 from rope_patch._batch.arguments import TYPES, Arguments, has_mrope_ids, has_plain_mask, tokens_of
 from rope_patch._batch.record import Batch
 from rope_patch._batch.samples import starts_from_numbers
 from rope_patch._check.result import Unchecked
-from rope_patch._forward.unpacking import ABOUT_THE_ROW
+from rope_patch._forward.layout import ROW_ARGUMENTS, has_a_value_per_token
 
-_ABOUT_THE_BATCH = (*ABOUT_THE_ROW, "packed_seq_lengths", "attention_mask", "position_ids")
+_ABOUT_THE_BATCH = (*ROW_ARGUMENTS, "packed_seq_lengths", "attention_mask", "position_ids")
 
 
 @dataclass
@@ -74,7 +74,7 @@ def left_over(arguments: Arguments, batch: Batch) -> dict[str, Any]:
 
 
 def _is_for_tokens(key: str, value: Any, batch: Batch) -> bool:
-    shaped = isinstance(value, Tensor) and regroup.has_a_value_for_each_token(key, value, batch)
+    shaped = isinstance(value, Tensor) and has_a_value_per_token(key, value, batch)
     return shaped and not key.startswith("pixel") and not key.endswith("_thw")
 
 

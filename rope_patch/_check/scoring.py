@@ -92,8 +92,7 @@ def leaving_no_trace(model: Any) -> Iterator[None]:
         devices = {weight.device.index for weight in model.parameters() if weight.is_cuda}
         stack.enter_context(torch.random.fork_rng(devices=devices))
         stack.enter_context(torch.no_grad())
-        stack.callback(optimisations.tokens.update, optimisations.tokens.copy())
-        stack.callback(optimisations.tokens.clear)
+        stack.enter_context(optimisations.not_recorded())
         # A weight that autocast has cached without its gradient would get none in the step that follows.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)

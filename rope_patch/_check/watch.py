@@ -1,6 +1,5 @@
 """Checks the first training batches on their way into a model, whatever trainer or loop sends them."""
 
-import inspect
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,10 +9,11 @@ import torch
 import wrapt
 
 from rope_patch._batch.arguments import tokens_of
-from rope_patch._check import ranks, scoring
+from rope_patch._check import scoring
 from rope_patch._check.comparison import check
 from rope_patch._check.result import Finding, Result, Unchecked, combined
-from rope_patch._models import backbones
+from rope_patch._forward import fallback
+from rope_patch._models import backbones, distributed
 from rope_patch._patching import Ledger
 from rope_patch._patching.ledger import Function
 
@@ -63,7 +63,9 @@ class Watch:
         """The result so far, or why there is none."""
         own = tuple(self.outcomes)
         # Ranks that share their weights have checked the same batches.
-        outcomes = [each for rank in dict.fromkeys(ranks.from_each(own) if of_all_ranks else [own]) for each in rank]
+        outcomes = [
+            each for rank in dict.fromkeys(distributed.from_every_rank(own) if of_all_ranks else [own]) for each in rank
+        ]
         reasons = list(dict.fromkeys(each for each in outcomes if isinstance(each, str)))
         if not (results := [each for each in outcomes if isinstance(each, Result)]):
             return " ".join(reasons) or "No model of transformers was given a batch with gradients on."
@@ -112,8 +114,7 @@ class Watch:
         model: Any = next(filter(backbones.is_model, module.modules()), None)
         if model is None or (self._only is not None and model not in self._models):
             return
-        names = list(inspect.signature(type(model).forward).parameters)[1:]
-        arguments = dict(zip(names, args, strict=False), **kwargs)
+        arguments = fallback.named(model, args, kwargs)
         if tokens_of(arguments) is None:
             return
         if not scoring.has_head(model):

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from rope_patch._check.result import Result
 from rope_patch._check.watch import BATCHES, Watch
 from rope_patch._cli import run
-from rope_patch._models import third_party
+from rope_patch._models import distributed
 from rope_patch._patching.ledger import Function
 
 _SAVERS = (
@@ -44,13 +44,13 @@ class _Stopper:
     def before_step(self, *_: Any) -> None:
         self.steps += 1
         # Every rank comes here, however many batches it has had.
-        if third_party.several_ranks() or self.steps >= BATCHES:
+        if distributed.several_ranks() or self.steps >= BATCHES:
             self._stop(self.verdict or self.watch.verdict(of_all_ranks=True))
 
     def _after_batch(self) -> None:
         last = self.watch.outcomes[-1]
         enough = len(self.watch.outcomes) == BATCHES or (isinstance(last, Result) and not last.ok)
-        if enough and not third_party.several_ranks():
+        if enough and not distributed.several_ranks():
             self._stop()
 
     def _not_after_training(self, save: Function) -> Function:

@@ -1,49 +1,63 @@
-"""What a trainer knows of the batch that it is about to score. Its call of the model has no argument for that."""
+"""What the plugin knows about the model call in progress, beyond that call's own arguments. One per thread."""
 
 import contextlib
 import threading
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+# The two ways to compute fewer tokens, by their patch names.
+SHARED_PREFIXES, DROPPED_PADDING = "shared_prefixes", "dropped_padding"
+BOTH_SAVINGS = frozenset({SHARED_PREFIXES, DROPPED_PADDING})
 
 
 @dataclass(frozen=True)
-class Hints:
-    # The tokens from this column on were generated, so any placeholders there may be plain text.
-    prompt_length: int | None = None
-    # Whether a beginning that rows share may be computed once, and whether padding may be left out.
-    share: bool = False
-    drop: bool = False
-    # What the loss will be taken against, and by how many columns that is ahead of the outputs.
+class ForwardContext:
+    # The outermost transformers model that is being called, and its arguments.
+    model: Any = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    # The savings that a trainer or `each_token_once` has asked for, and whether the allowlist has approved them.
+    savings: frozenset[str] = frozenset()
+    approved: bool = False
+    # `check` sets this, to use the flat layout even where it saves too little.
+    always_flatten: bool = False
+    # The trainer's model with its wrappers, which see the outputs too.
+    trainer_model: Any = None
+    # The labels of the loss, and how many columns they are ahead of the logits.
     labels: Any = None
     label_shift: int = 1
-    # The outermost model of the call, while one of the two savings is on.
-    model: Any = None
+    # Tokens from this column on were generated, so an image placeholder there may be plain text.
+    prompt_length: int | None = None
+    # Whether the plugin's own collator has packed the batch, and made its position ids.
+    packed_by_plugin: bool = False
+    # What a vision model has found out about this batch, for its tower and its text model.
+    media: Any = None
 
 
 class _Local(threading.local):
-    hints = Hints()
+    context = ForwardContext()
 
 
 _local = _Local()
 
 
-def current() -> Hints:
-    return _local.hints
+def current() -> ForwardContext:
+    return _local.context
+
+
+@contextlib.contextmanager
+def updated(**changes: Any) -> Iterator[None]:
+    before = _local.context
+    _local.context = replace(before, **changes)
+    try:
+        yield
+    finally:
+        _local.context = before
 
 
 def labels_in(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The context's fields for the labels among these arguments."""
     for name, shift in (("shift_labels", 0), ("labels", 1)):
         if arguments.get(name) is not None:
             return {"labels": arguments[name], "label_shift": shift}
     return {}
-
-
-@contextlib.contextmanager
-def given(**changes: Any) -> Iterator[None]:
-    before = _local.hints
-    _local.hints = replace(before, **changes)
-    try:
-        yield
-    finally:
-        _local.hints = before

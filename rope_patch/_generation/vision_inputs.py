@@ -198,4 +198,4 @@ def _placed(model: Any, rules: RopeIndexRules, whole: dict[str, Any]) -> tuple[P
 
 
 def _number(model: Any, rules: RopeIndexRules, inputs: dict[str, Any]) -> Tensor:
-    return batch_positions.number(model, rules, inputs, has_media(inputs), for_generate=True).positions
+    return batch_positions.compute(model, rules, inputs, has_media(inputs), for_generate=True).positions

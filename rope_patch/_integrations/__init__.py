@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
-from rope_patch._integrations import accelerate, deepspeed, liger, megatron, sharing, transformers, trl, unsloth
+from rope_patch._integrations import accelerate, deepspeed, liger, megatron, transformers, trl, unsloth
 from rope_patch._models import Family
 from rope_patch._patching import Patch
 
 
 def all_patches(families: Collection[Family]) -> list[Patch]:
     """Where two patches wrap one function, the later one here is the outer."""
-    libraries = (transformers, trl, unsloth, sharing, megatron, accelerate, deepspeed, liger)
+    libraries = (transformers, trl, unsloth, megatron, accelerate, deepspeed, liger)
     return unsloth.adapt((patch for library in libraries for patch in library.patches(families)), families)

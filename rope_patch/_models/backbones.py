@@ -4,15 +4,18 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 
 def is_model(module: Any) -> bool:
-    utils = sys.modules.get("transformers.modeling_utils")
-    return utils is not None and isinstance(module, utils.PreTrainedModel)
+    return is_model_class(module.__class__)
+
+
+def is_model_class(cls: type) -> bool:
+    return issubclass(cls, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
 
 
 def around_the_layers(model: torch.nn.Module) -> Iterator[Any]:
@@ -29,10 +32,10 @@ def inside(model: torch.nn.Module) -> list[Any]:
 
 def is_backbone(module: Any) -> bool:
     """Whether it takes tokens, and holds no other model that takes the same ones."""
-    if not _takes_tokens(module):
+    if not takes_tokens(type(module)):
         return False
-    below = (each for each in around_the_layers(module) if each is not module and _takes_tokens(each))
-    return not any(each.config is module.config or each.config is module.config.get_text_config() for each in below)
+    below = (inner for inner in around_the_layers(module) if inner is not module and takes_tokens(type(inner)))
+    return not any(inner.config is module.config or inner.config is module.config.get_text_config() for inner in below)
 
 
 def is_causal(module: Any, outermost: Any) -> bool:
@@ -48,13 +51,31 @@ def is_causal(module: Any, outermost: Any) -> bool:
 
 
 def own_class(model: Any) -> Any:
-    """Its class, beneath the subclasses that FSDP and users make."""
-    library = (each for each in type(model).__mro__ if each.__module__.startswith("transformers.models."))
-    return next((each for each in library if "forward" in vars(each)), type(model))
+    """Its transformers class, beneath the subclasses that FSDP and users make."""
+    return _library_class(type(model))
 
 
-def _takes_tokens(module: Any) -> bool:
-    return is_model(module) and _forward_takes_tokens(own_class(module))
+def takes_tokens(cls: type) -> bool:
+    return is_model_class(cls) and _forward_takes_tokens(_library_class(cls))
+
+
+def has_linear_attention(text_model: Any) -> bool:
+    return "linear_attention" in (getattr(text_model.config, "layer_types", None) or ())
+
+
+def attention_layers(text_model: Any) -> list[Any]:
+    return [layer.self_attn for layer in text_model.layers if getattr(layer, "self_attn", None) is not None]
+
+
+def attends_causally(text_model: Any, arguments: Mapping[str, Any]) -> bool:
+    is_bidirectional = getattr(text_model.config, "use_bidirectional_attention", None) in (True, "all")
+    flags = (getattr(owner, "is_causal", True) for owner in (text_model.config, *attention_layers(text_model)))
+    return not is_bidirectional and arguments.get("is_causal") is not False and all(flags)
+
+
+def _library_class(cls: type) -> Any:
+    library = (base for base in cls.__mro__ if base.__module__.startswith("transformers.models."))
+    return next((base for base in library if "forward" in vars(base)), cls)
 
 
 @functools.lru_cache(1024)

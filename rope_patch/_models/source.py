@@ -13,7 +13,7 @@ from rope_patch._patching import Unsupported, UpstreamChanged, origin, parameter
 from rope_patch._patching.ledger import is_ours, layers
 from rope_patch._patching.patch import home
 
-# A registered look-alike's methods that have been seen to do what transformers' own do.
+# The methods of a registered family that have been tested to do what transformers' own do.
 vouched_for: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -25,7 +25,8 @@ def is_untouched(method: Any) -> bool:
     """Whether a method, if there is one, is transformers' own beneath wrappers of ours and none of anybody else's."""
     functions = layers(getattr(method, "__func__", method))
     return method is None or all(
-        is_ours(each) or home(each).startswith(("transformers.", "torch.")) or each in vouched_for for each in functions
+        is_ours(layer) or home(layer).startswith(("transformers.", "torch.", "rope_patch.")) or layer in vouched_for
+        for layer in functions
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rope_patch._forward import fallback
+from rope_patch._forward.text_model import packs_by_masks
 from rope_patch._models import Family, all_families, backbones, third_party
 from rope_patch._patching import origin
 from rope_patch._patching.engine import engine
@@ -32,23 +32,29 @@ def forget() -> None:
 
 
 def of(model: torch.nn.Module) -> Coverage:
-    outermost = next(filter(backbones.is_model, model.modules()), None)
-    texts = [each for each in backbones.inside(model) if backbones.is_causal(each, outermost)]
+    outermost: Any = next(filter(backbones.is_model, model.modules()), None)
+    texts = [text for text in backbones.inside(model) if backbones.is_causal(text, outermost)]
     families = [family for text in texts if (family := _family_of(text)) is not None]
     name, gaps = type(model if outermost is None else outermost).__name__, []
     if not texts:
         return Coverage(name, (), _LEFT, ("it holds no causal text model of transformers, so nothing is patched",))
     if not is_wanted(texts[0]):
         return Coverage(name, (), _LEFT, ("its family is not named in families=",))
-    parts = backbones.around_the_layers(model)
-    numbering = [_family_of(each) for each in parts if hasattr(type(each), "get_rope_index")]
-    if numbering and not any(each and _gets_positions(each) for each in numbering):
+    covered = [] if (packing := _packing(texts[0])) == _LEFT else ["packed samples"]
+    joining = [_family_of(part) for part in backbones.around_the_layers(model) if hasattr(type(part), "get_rope_index")]
+    if any(family and _is_active("multimodal_positions", family) for family in joining):
+        covered.append("the positions and placeholders of images and videos")
+    elif joining and "multimodal_positions" not in engine.settings.skip:
         gaps.append("the positions of its images and videos are transformers' own, and are not checked")
-    rotaries = ("Rotary" in type(each).__name__ for text in texts for each in text.modules())
+    elif not joining and {"vision_config", "audio_config"} & getattr(outermost.config, "sub_configs", {}).keys():
+        gaps.append("its images and audio are left to transformers and TRL, so lost or misplaced media go unnoticed")
+    if any(family.rotary and _is_active("config_frequencies", family) for family in families):
+        covered.append("rotary frequencies and long context")
+    rotaries = ("Rotary" in type(module).__name__ for text in texts for module in text.modules())
     if not any(family.rotary for family in families) and any(rotaries):
         kernels = "" if families else ", and it gets no kernels"
         gaps.append(f"its rotary frequencies are not kept in fp32 or checked against its config{kernels}")
-    return Coverage(name, tuple(family.name for family in families), _packing(texts[0]), tuple(gaps))
+    return Coverage(name, tuple(family.name for family in families), packing, tuple(gaps), tuple(covered))
 
 
 def is_wanted(text_model: Any) -> bool:
@@ -57,7 +63,7 @@ def is_wanted(text_model: Any) -> bool:
 
 
 def say_what_is_missing(model: Any) -> None:
-    texts = [each for each in backbones.inside(model) if backbones.is_causal(each, model)]
+    texts = [text for text in backbones.inside(model) if backbones.is_causal(text, model)]
     if texts and not (_reported and _reported[0][0]()):
         report_on(model)
     if texts and is_wanted(texts[0]) and (found := of(model)).not_covered:
@@ -86,23 +92,23 @@ def say_if_compiled_without_packing(model_class: Any) -> None:
 say_if_compiled_without_packing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _gets_positions(family: Family) -> bool:
-    return ("multimodal_positions", family.module) in engine.active or "multimodal_positions" in engine.settings.skip
+def _is_active(patch: str, family: Family) -> bool:
+    return (patch, family.module) in engine.active
 
 
 def _packing(text_model: Any) -> str:
-    if fallback.packs_by_masks(text_model):
+    if packs_by_masks(text_model):
         return "kept apart in their row"
     if ("packing", "transformers.modeling_utils") not in engine.active:
         return _LEFT
-    if third_party.one_packs_for_itself(text_model, {}):
+    if third_party.handles_packing(text_model, {}):
         return "in the hands of the library that runs its attention"
     return "each run in a row of their own"
 
 
 def _family_of(text_model: Any) -> Family | None:
-    homes = {origin(vars(each)["forward"]) for each in type(text_model).__mro__ if "forward" in vars(each)}
-    homes.update(each.__module__ for each in type(text_model).__mro__)
+    homes = {origin(vars(base)["forward"]) for base in type(text_model).__mro__ if "forward" in vars(base)}
+    homes.update(base.__module__ for base in type(text_model).__mro__)
     return next((family for family in all_families() if family.module in homes), None)
 
 

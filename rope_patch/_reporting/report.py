@@ -11,6 +11,7 @@ State = Literal["active", "replaced", "skipped", "not needed", "waiting"]
 NOT_INSTALLED = "not installed"
 _OFF = ("replaced", "skipped")
 _TELLING = ("active", *_OFF)
+_OPTIMISATIONS = ("shared_prefixes", "dropped_padding")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,18 @@ class Coverage:
     packing: str
     # Repairs that could matter to it, and that it does not get.
     not_covered: tuple[str, ...]
+    # The repairs that it gets.
+    covered: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Optimisation:
+    """Whether an optimisation was used in the latest run. Its patch may be installed and still not apply."""
+
+    name: str
+    on: bool
+    saved: float
+    detail: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,6 +53,7 @@ class Report:
     entries: tuple[Entry, ...]
     repairs: dict[str, int]
     model: Coverage | None = field(default=None, compare=False)
+    optimisations: tuple[Optimisation, ...] = field(default=(), compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         return {**asdict(self), "entries": [asdict(entry) for entry in self.entries]}
@@ -51,6 +65,8 @@ class Report:
         else:
             shown = [entry for entry in self.entries if entry.family in self.model.families and entry.state in _TELLING]
             shown += [entry for entry in self.entries if entry.family is None and entry.state in _OFF]
+        # An installed optimisation may still be off, so only its own line speaks for it.
+        shown = [entry for entry in shown if entry.state != "active" or entry.name not in _OPTIMISATIONS]
         return self._text(shown, row("the rest", "print(rope_patch.status().details())"))
 
     def details(self) -> str:
@@ -64,11 +80,12 @@ class Report:
         if (model := self.model) is None:
             lines.append(row("model", "none has run yet; rope_patch.apply(model) says whether one is covered"))
         else:
-            label = "model" if model.not_covered else "covered"
-            lines.append(row(label, f"{model.name}; packed samples are {model.packing}"))
+            lines.append(row("model", f"{model.name}; packed samples are {model.packing}"))
+            lines += [row("covered", ", ".join(model.covered))] if model.covered else []
             lines += [row("NOT COVERED", gap) for gap in model.not_covered]
         repairs = ", ".join(f"{kind} x{count}" for kind, count in self.repairs.items())
         lines.append(row("repaired", repairs or "no batch so far"))
+        lines += [row("speed", f"{feature.name} is {feature.detail}") for feature in self.optimisations]
         for state in get_args(State):
             entries = [entry for entry in shown if entry.state == state]
             # Most patches are for families and libraries that a script never imports: name only those.
@@ -86,10 +103,10 @@ def _grouped(entries: list[Entry]) -> Iterator[str]:
     for entry in entries:
         targets[entry.name, entry.detail].append(entry.target)
     names: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for (name, detail), each in targets.items():
-        names[_join(each), detail].append(name)
-    for (where, detail), each in names.items():
-        yield f"{where}: {_join(each)}" + (f" ({detail})" if detail else "")
+    for (name, detail), places in targets.items():
+        names[_join(places), detail].append(name)
+    for (where, detail), patches in names.items():
+        yield f"{where}: {_join(patches)}" + (f" ({detail})" if detail else "")
 
 
 def _missing_module(entry: Entry) -> str:

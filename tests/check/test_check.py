@@ -15,6 +15,7 @@ from rope_patch._reporting import optimisations
 from rope_patch.testing._processors import IMAGE
 from tests.check.batches import in_rows, packed, words
 from tests.forward.vision.reference import Sample, collate, model_of, types_of
+from tests.support.models import trust_observers
 from tests.support.process import ROOT
 from tests.support.stack import DEVICE
 
@@ -194,7 +195,8 @@ def same_beginning():
 
 
 @pytest.mark.stacks
-def test_only_the_patched_scores_come_from_each_token_once():
+def test_only_the_patched_scores_come_from_each_token_once(monkeypatch):
+    trust_observers(monkeypatch, __name__)
     model, shapes = model_of("llama"), []
     layer = model.model.layers[0].mlp
     layer.forward = lambda states: shapes.append(states.shape[:2]) or type(layer).forward(layer, states)
@@ -206,11 +208,13 @@ def test_only_the_patched_scores_come_from_each_token_once():
 
 
 def test_a_fault_that_only_sharing_has_is_found(monkeypatch):
-    from rope_patch._forward import once
+    from rope_patch._forward.layout import TokenLayout
 
-    flatten = once.flat_arguments
+    gather = TokenLayout.gather_arguments
     monkeypatch.setattr(
-        once, "flat_arguments", lambda *each: flatten(*each) | {"position_ids": torch.arange(15, device=DEVICE)[None]}
+        TokenLayout,
+        "gather_arguments",
+        lambda *given: gather(*given) | {"position_ids": torch.arange(15, device=DEVICE)[None]},
     )
     model = model_of("llama")
     rope_patch.apply(strict=True)

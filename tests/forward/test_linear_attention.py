@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rope_patch
-from rope_patch._batch import regroup
-from rope_patch._batch.segments import Segments
+from rope_patch._batch import record
+from rope_patch._forward.backends import linear_attention
+from rope_patch._forward.backends.linear_attention import into_shorter_rows
 from tests.forward.samples import alone, assert_same, model_for, offsets_of, pack, random_samples, together, without
 from tests.forward.vision.reference import cache_of
 from tests.support.stack import DEVICE, families
@@ -19,18 +20,22 @@ pytestmark = pytest.mark.stacks
 hybrid = pytest.mark.parametrize("family", families("qwen3_5"))
 
 
-def dealt(lengths, rows=1):
-    return regroup.side_by_side(Segments(torch.tensor([0, *lengths]).cumsum(0).int(), max(lengths)), rows)
+def spread(lengths, rows=1):
+    ids, offsets = (
+        torch.zeros(rows, sum(lengths) // rows, dtype=torch.long),
+        torch.tensor([0, *lengths]).cumsum(0).int(),
+    )
+    return into_shorter_rows(record.read({"input_ids": ids, "cu_seq_lens_q": offsets}))
 
 
 @given(st.lists(st.integers(1, 40) | st.integers(1, 2000), min_size=1, max_size=60))
-def test_samples_are_dealt_whole_and_in_order_with_little_padding(lengths):
-    if (rows := dealt(lengths)) is None:
+def test_samples_are_spread_whole_and_in_order_with_little_padding(lengths):
+    if (rows := spread(lengths)) is None:
         return
     assert len(rows.attention_mask) > 1 and rows.attention_mask.numel() <= 1.25 * sum(lengths)
-    assert sorted(rows.sources[rows.attention_mask].tolist()) == list(range(sum(lengths)))
+    assert sorted(rows.gather_indices[rows.attention_mask].tolist()) == list(range(sum(lengths)))
     sample = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-    held = [sources[real] for sources, real in zip(rows.sources, rows.attention_mask, strict=True)]
+    held = [sources[real] for sources, real in zip(rows.gather_indices, rows.attention_mask, strict=True)]
     assert all((tokens.diff() > 0).all() for tokens in held)
     assert sum(len(sample[tokens].unique()) for tokens in held) == len(lengths)
 
@@ -40,7 +45,7 @@ def test_samples_are_dealt_whole_and_in_order_with_little_padding(lengths):
     [([512] * 16, 1, (16, 512)), ([4] * 512, 1, (8, 256)), ([512] * 2, 2, None), ([4000, 10, 10], 1, None)],
 )
 def test_the_rows_are_as_short_as_pays(lengths, rows, shape):
-    found = dealt(lengths, rows)
+    found = spread(lengths, rows)
     assert (found and found.attention_mask.shape) == shape
 
 
@@ -57,7 +62,7 @@ def shapes_of_the_recurrence(monkeypatch):
 def test_pytorchs_version_gets_the_samples_side_by_side(family, monkeypatch):
     model, samples = model_for(family, text_only=True), random_samples(70, 30, 41, 66, 3)
     expected, seen = alone(model, samples), shapes_of_the_recurrence(monkeypatch)
-    monkeypatch.setattr(regroup, "_LEAST_WIDTH", 1)
+    monkeypatch.setattr(linear_attention, "_LEAST_WIDTH", 1)
     rope_patch.apply(strict=True)
     for batch, rows in ((pack(samples), 3), (pack(samples[:2], samples[2:], left=2), 3)):
         assert_same(together(model, batch, use_cache=False), expected)
@@ -76,7 +81,7 @@ def test_padding_and_the_state_that_is_cached_are_as_in_one_long_row(family, mon
         return model(**step, past_key_values=cache).logits, model(**padded, use_cache=False).logits
 
     expected = outputs()
-    monkeypatch.setattr(regroup, "_LEAST_WIDTH", 1)
+    monkeypatch.setattr(linear_attention, "_LEAST_WIDTH", 1)
     torch.testing.assert_close(outputs(), expected, atol=1e-4, rtol=1e-4)
 
 

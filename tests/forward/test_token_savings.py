@@ -6,14 +6,16 @@ import random
 import peft
 import pytest
 import torch
+import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 import rope_patch
 from rope_patch._reporting import optimisations
 from tests.forward.samples import assert_same, model_for, pack, random_samples, scores, together, without
 from tests.forward.vision.reference import Sample, collate
+from tests.forward.vision.training import QUIET
 from tests.models.models import build
-from tests.support.models import entry
+from tests.support.models import inputs_of, said_of
 from tests.support.stack import DEVICE, families
 
 pytestmark = pytest.mark.stacks
@@ -83,13 +85,13 @@ def test_the_work_is_that_of_the_distinct_tokens(route, monkeypatch):
 @pytest.mark.parametrize("family", families("qwen2_5_vl", "qwen3_vl"))
 def test_each_distinct_image_and_video_passes_the_tower_once(family):
     rows = [Sample(family).text(length).image(2, 2).video(2, 1, 2).text(2) for length in (1, 1, 3, 2)]
-    model, batch, patches = model_for(family), collate(rows), []
+    model, batch = model_for(family), collate(rows)
     batch["pixel_values"][-1] += 1
     rope_patch.apply(strict=True)
     expected = together(model, batch)
-    model.model.visual.patch_embed.register_forward_hook(lambda _, inputs, __: patches.append(len(inputs[0])))
-    assert_same(tokens_run(lambda: together(model, batch))[0], expected)
-    assert patches == [2 * 16, 16]
+    with inputs_of(model.model.visual.patch_embed.proj) as patches:
+        assert_same(tokens_run(lambda: together(model, batch))[0], expected)
+    assert [shape[0] for shape in patches] == [2 * 16, 16]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -128,7 +130,7 @@ def test_where_the_padding_is_needed_it_is_stocks_and_the_prompt_is_still_shared
     found, run = tokens_run(lambda: model(**batch))
     torch.testing.assert_close((found.loss, found.logits), (expected.loss, expected.logits), atol=1e-4, rtol=1e-4)
     assert run == batch["input_ids"].numel() - 2 * 6
-    assert why == "skip" or "the loss may read" in entry("dropped_padding", "qwen3").detail
+    assert why == "skip" or "the loss may read" in said_of("dropped_padding")
 
 
 def test_sharing_can_be_skipped_alone():
@@ -144,7 +146,11 @@ def with_a_hook(model):
 
 
 def with_neftune(model):
-    model.get_input_embeddings().neftune_noise_alpha = 5
+    trainer = transformers.Trainer(model, transformers.TrainingArguments(**QUIET, neftune_noise_alpha=5))
+    if hasattr(trainer, "_activate_neftune"):
+        trainer._activate_neftune(model)
+    else:
+        transformers.trainer.activate_neftune(model, 5)
 
 
 def with_another_attention(model):
@@ -154,21 +160,21 @@ def with_another_attention(model):
 @pytest.mark.parametrize(
     ("change", "batch", "reason"),
     [
-        (with_a_hook, group(), "a hook of tests.once.test_model"),
-        (with_neftune, group(), "NEFTune"),
-        (with_another_attention, group(), "other code runs in the layers"),
+        (with_a_hook, group(), "model.layers.0.mlp has the hook tests.forward.test_token_savings"),
+        (with_neftune, group(), "Leave out neftune_noise_alpha"),
+        (with_another_attention, group(), "model.layers.0.self_attn runs tests.forward"),
         (None, {**group(), "output_attentions": True}, "output_attentions"),
-        (None, {"input_ids": torch.arange(40, device=DEVICE).view(2, 20)}, "nothing to save"),
+        (None, {"input_ids": torch.arange(40, device=DEVICE).view(2, 20)}, "no batch so far had enough to save"),
     ],
 )
-def test_the_ordinary_path_is_kept_and_the_report_says_why(change, batch, reason):
+def test_the_unoptimised_path_is_kept_and_the_report_says_why(change, batch, reason):
     model = model_for("qwen3", "eager")
     if change:
         change(model)
     rope_patch.apply(strict=True)
     found, run = tokens_run(lambda: model(**batch).logits)
     assert torch.equal(found, model(**batch).logits) and run == batch["input_ids"].numel()
-    assert reason in entry("shared_prefixes", "qwen3").detail
+    assert reason in said_of("shared_prefixes")
 
 
 def test_an_architecture_that_is_unpacked_saves_nothing_and_the_report_says_so():
@@ -176,7 +182,7 @@ def test_an_architecture_that_is_unpacked_saves_nothing_and_the_report_says_so()
     rope_patch.apply(strict=True)
     found, run = tokens_run(lambda: model(**batch).logits)
     assert torch.equal(found, model(**batch).logits) and not run
-    assert "no token is saved in GPT2Model" in entry("other_architectures", "transformers.modeling_utils").detail
+    assert "off, because the layers of GPT2Model" in said_of("shared_prefixes")
 
 
 def test_frequencies_that_follow_the_length_keep_the_padding():

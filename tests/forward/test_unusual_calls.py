@@ -9,7 +9,7 @@ from accelerate.big_modeling import _attach_context_parallel_hooks
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import rope_patch
-from rope_patch._models import third_party
+from rope_patch._models import distributed
 from rope_patch.ops import _varlen
 from tests.forward.samples import (
     alone,
@@ -107,7 +107,7 @@ def test_with_several_ranks_it_is_refused_and_no_repair_is_claimed(change, monke
     """A stand-in for the other ranks, which would not follow a second pass."""
     model = model_for("qwen3")
     change(model, monkeypatch)
-    monkeypatch.setattr(third_party, "several_ranks", lambda: True)
+    monkeypatch.setattr(distributed, "several_ranks", lambda: True)
     rope_patch.apply(strict=True)
     with pytest.raises(rope_patch.RopePatchError, match="Turn packing and padding_free off"):
         model(**pack(random_samples(5, 3)))

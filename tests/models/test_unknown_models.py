@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import rope_patch
-from rope_patch._models import third_party
+from rope_patch._models import distributed
 from tests.forward.samples import alone, assert_same, pack, random_samples, together, without
 from tests.models.models import build
 from tests.support import process
@@ -87,7 +87,7 @@ def test_samples_of_very_different_lengths_cost_at_most_twice_their_tokens(monke
     assert_same(together(model, pack(samples)), expected)
     assert sum(rows * length for rows, length in model.calls) < 2 * sum(map(len, samples))
     # A stand-in for sharded weights, with which every rank must make exactly one call.
-    monkeypatch.setattr(third_party, "ranks_run_in_step", lambda model: True)
+    monkeypatch.setattr(distributed, "ranks_run_in_step", lambda model: True)
     with pytest.raises(rope_patch.RopePatchError, match="would pad 2,050 tokens to 90,900"):
         model(**pack(samples))
 

@@ -1,10 +1,13 @@
 """Running a tiny model, so that stock and patched can be compared."""
 
+import contextlib
+import re
+
 import torch
 
 import rope_patch
 from rope_patch._integrations import all_patches
-from rope_patch._models import FAMILIES
+from rope_patch._models import FAMILIES, code_origin
 from rope_patch.testing import tiny_image, tiny_processor
 from tests.support.stack import DEVICE
 
@@ -53,3 +56,36 @@ def assert_same(found, expected, tolerance=2e-4):
 def greedy(model, batch, **options):
     with torch.no_grad():
         return model.generate(**batch, max_new_tokens=3, min_new_tokens=3, do_sample=False, **options).tolist()
+
+
+def said_of(optimisation):
+    (found,) = (item for item in rope_patch.status().optimisations if item.name == optimisation)
+    return found.detail
+
+
+@contextlib.contextmanager
+def inputs_of(layer):
+    """The shape of each input to a linear or convolution layer. A hook on it would turn the optimisations off."""
+    shapes, functional = [], torch.nn.functional
+    originals = {name: getattr(functional, name) for name in ("linear", "conv2d", "conv3d")}
+
+    def watching(original):
+        def function(states, weight, *args, **kwargs):
+            if weight.data_ptr() == layer.weight.data_ptr():
+                shapes.append(tuple(states.shape))
+            return original(states, weight, *args, **kwargs)
+
+        return function
+
+    vars(functional).update({name: watching(original) for name, original in originals.items()})
+    try:
+        yield shapes
+    finally:
+        vars(functional).update(originals)
+
+
+def trust_observers(monkeypatch, module_name):
+    """Put a test module's functions on the allowlist. They may only record what passes through them."""
+    known = re.compile(f"{code_origin._KNOWN_FUNCTIONS.pattern}|{re.escape(module_name)}$")
+    monkeypatch.setattr(code_origin, "_KNOWN_FUNCTIONS", known)
+    monkeypatch.setattr(code_origin, "_classes", {})

@@ -1,4 +1,4 @@
-"""Reads one call to a vision model, and gives its tokens their positions."""
+"""Syncs one call of a vision model to the host, and computes the M-RoPE position ids of its tokens."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from rope_patch._batch.media import AUDIO, IMAGE, VIDEO, Scheme
 from rope_patch._batch.placement import types_agree
 from rope_patch._batch.positions import media_positions, text_positions
 from rope_patch._batch.record import Batch
+from rope_patch._forward import context
 from rope_patch._forward.vision import lost_pixels
 from rope_patch._generation import position_history, rope_deltas
 from rope_patch._models import releases, source
@@ -25,7 +26,7 @@ class BatchPositions:
     batch: Batch
     # [4, rows, length], or the caller's own three or four rows.
     positions: Tensor
-    # Where the cache's history ends.
+    # The RoPE deltas at the end of the cache, as `position_history` keeps them.
     rope_delta: Tensor | None
     # Whether the model's `rope_deltas` is now this call's.
     published: bool
@@ -58,7 +59,7 @@ def read(model: Any, rules: RopeIndexRules, arguments: Arguments, media: bool = 
     return record.read(arguments, past, scheme, ids)
 
 
-def number(
+def compute(
     model: Any, rules: RopeIndexRules, arguments: Arguments, media: bool, for_generate: bool = False
 ) -> BatchPositions:
     batch, given = read(model, rules, arguments, media), arguments.get("position_ids")
@@ -80,7 +81,7 @@ def number(
         in_forward = rules.computes_positions_apart and not for_generate
         takes_deltas = recalled is not None or (in_forward and arguments.get("input_ids") is None)
         if takes_deltas and given is None and not torch.compiler.is_compiling():
-            # Given a mask, it numbers every column of it, the cached ones too.
+            # Given a mask, it computes position ids for every column of it, the cached ones too.
             trips = recalled is not None and in_forward and arguments.get("attention_mask") is not None
             rope_deltas.count_if_stale(model, own_cache, batch, trips)
     published = batch.is_on_host and (bool(batch.media) or (skip_padding and given is None))
@@ -90,7 +91,9 @@ def number(
 
 
 def _count_repairs(rules: RopeIndexRules, scheme: Scheme, arguments: Arguments, batch: Batch) -> None:
-    if all(placed.blocks.modality is AUDIO for placed in batch.media):
+    # The position ids of the plugin's own packing collator are meant to be completed here.
+    is_intended = not torch.compiler.is_compiling() and context.current().packed_by_plugin
+    if is_intended or all(placed.blocks.modality is AUDIO for placed in batch.media):
         return
     if batch.positions is not None:
         cause = "2-D position_ids"
@@ -101,7 +104,7 @@ def _count_repairs(rules: RopeIndexRules, scheme: Scheme, arguments: Arguments, 
     else:
         count_rope_index_faults(rules, scheme, arguments, batch)
         return
-    notices.repaired("flat_positions", f"with {cause}, images would be numbered like text. They get M-RoPE.")
+    notices.repaired("flat_positions", f"with {cause}, images would get the position ids of text. They get M-RoPE.")
     if batch.unclear is not None:
         notices.say_once(
             "unclear_images",
@@ -111,11 +114,11 @@ def _count_repairs(rules: RopeIndexRules, scheme: Scheme, arguments: Arguments, 
 
 
 def count_rope_index_faults(rules: RopeIndexRules, scheme: Scheme, arguments: Arguments, batch: Batch) -> None:
-    """Count the ways in which stock's `get_rope_index` would have failed on this batch."""
+    """Count the ways in which the unpatched `get_rope_index` would have failed on this batch."""
     assert batch.tokens is not None
     if scheme.audio is not None:
         told = bool(arguments.get("use_audio_in_video"))
-        if any(((each.interleaved() > 0) != told).any() for each in batch.media if each.blocks.modality is VIDEO):
+        if any(((item.interleaved() > 0) != told).any() for item in batch.media if item.blocks.modality is VIDEO):
             notices.repaired(
                 "audio_in_video",
                 f"use_audio_in_video={told} did not fit every video, so the ids say which ones have a soundtrack.",
@@ -140,5 +143,5 @@ def count_rope_index_faults(rules: RopeIndexRules, scheme: Scheme, arguments: Ar
         if rules.misplaces(blocks.modality, grid, seconds, scheme.tokens_per_second):
             notices.repaired(
                 f"{blocks.modality.name}_time",
-                f"this transformers release gives {blocks.modality.name}s wrong time positions. They are mended.",
+                f"this transformers release gives {blocks.modality.name}s wrong time positions. They are fixed.",
             )

@@ -1,24 +1,42 @@
 """Sends each distinct image or video through the tower once. Equal placeholders do not mean equal pixels."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rope_patch._batch.arguments import Arguments
+from rope_patch._batch.arguments import Arguments, tokens_of
 from rope_patch._batch.host import Array, to_host
 from rope_patch._batch.media import AUDIO, Blocks, Modality
 from rope_patch._batch.record import Batch
-from rope_patch._forward.handoff import KEYWORD
 from rope_patch._patching.views import View
 
 
+class MediaBatch(NamedTuple):
+    """What the vision model has synced to the host. Its tower and its text model find it in the context."""
+
+    batch: Batch
+    # The arguments that `batch` describes.
+    attention_mask: Any
+    position_ids: Any
+    # Each tensor of grids that the tower may be given, with its copy on the host.
+    grids: list[tuple[Any, Array]]
+    # For each image or video, the first that equals it.
+    same_as: dict[Modality, Array]
+
+    def describes(self, arguments: Arguments) -> bool:
+        """False if a hook has put other tensors in their place on the way down."""
+        same_mask = self.attention_mask is arguments.get("attention_mask")
+        same_shape = tokens_of(arguments).shape[:2] == (self.batch.rows, self.batch.length)
+        return same_mask and same_shape and self.position_ids is arguments.get("position_ids")
+
+
 def find_equals(arguments: Arguments, batch: Batch) -> dict[Modality, Array]:
-    """For each image or video, the first that equals it. Costs up to two reads, and none if no two grids are equal."""
+    """For each image or video, the first that equals it. Costs up to two syncs, and none if no two grids are equal."""
     same_as = {}
-    # Audio is never compared, so rows part where it begins.
+    # Audio is never compared, so a shared prefix ends where it begins.
     for blocks in (placed.blocks for placed in batch.media if placed.blocks.modality is not AUDIO):
         modality, pixels = blocks.modality, arguments.get(blocks.modality.pixels)
         # Some callers work out the tower's indices ahead, for all the images.
@@ -48,7 +66,9 @@ def _firsts(pixels: Tensor, blocks: Blocks) -> Array:
         else blocks.intervals[blocks.items.searchsorted(np.arange(len(patches)))]
     )
     seen: dict[Any, int] = {}
-    keys = ((*grid, time, each.tobytes()) for grid, time, each in zip(blocks.grids.tolist(), times, sums, strict=True))
+    keys = (
+        (*grid, time, total.tobytes()) for grid, time, total in zip(blocks.grids.tolist(), times, sums, strict=True)
+    )
     firsts = np.array([seen.setdefault(key, item) for item, key in enumerate(keys)])
     # Equal sums only name the candidates.
     if (copies := np.flatnonzero(firsts != np.arange(len(firsts)))).size:
@@ -59,12 +79,13 @@ def _firsts(pixels: Tensor, blocks: Blocks) -> Array:
 
 
 class TowerForEquals(View):
-    """Passes for the tower."""
+    """Stands in for the tower, runs it on the distinct images, and repeats its outputs."""
 
-    def __init__(self, tower: Any, arguments: Arguments, batch: Batch, same_as: dict[Modality, Array]) -> None:
+    def __init__(self, tower: Any, arguments: Arguments, media: MediaBatch) -> None:
         super().__init__(tower)
-        blocks = [placed.blocks for placed in batch.media if placed.blocks.modality in same_as]
-        self._known = [(arguments[each.modality.grids], each, same_as[each.modality]) for each in blocks]
+        repeated = [placed.blocks for placed in media.batch.media if placed.blocks.modality in media.same_as]
+        self._known = [(arguments[item.modality.grids], item, media.same_as[item.modality]) for item in repeated]
+        self._grids = media.grids
 
     def __call__(self, pixels: Tensor, grid_thw: Tensor, **options: Any) -> Any:
         blocks, firsts = next((known[1:] for known in self._known if known[0] is grid_thw), (None, None))
@@ -74,8 +95,7 @@ class TowerForEquals(View):
         patches, tokens = blocks.grids.prod(1), np.bincount(blocks.items, blocks.sizes).astype(np.int64)
         pieces = pixels.split(patches.tolist())
         grids = torch.stack([grid_thw[item] for item in kept])
-        if KEYWORD in options:
-            options[KEYWORD].grids.append((grids, blocks.grids[kept]))
+        self._grids.append((grids, blocks.grids[kept]))
         output = self._target(torch.cat([pieces[item] for item in kept]), grid_thw=grids, **options)
         return _repeated(output, [patches[kept], tokens[kept]], order)
 
@@ -87,10 +107,10 @@ def _repeated(value: Any, sizes: list[Array], order: Array) -> Any:
         for key in list(value):
             value[key] = _repeated(value[key], sizes, order)
     elif isinstance(value, list | tuple):
-        value = type(value)(_repeated(each, sizes, order) for each in value)
+        value = type(value)(_repeated(part, sizes, order) for part in value)
     elif (
         isinstance(value, Tensor)
-        and (own := next((each for each in sizes if each.sum() == len(value)), None)) is not None
+        and (own := next((size for size in sizes if size.sum() == len(value)), None)) is not None
     ):
         pieces = value.split(own.tolist())
         value = torch.cat([pieces[item] for item in order])

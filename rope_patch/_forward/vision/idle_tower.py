@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rope_patch._batch.arguments import ENCODED
 from rope_patch._batch.media import AUDIO, MODALITIES, Modality
-from rope_patch._models import MediaSpec
+from rope_patch._models import MediaSpec, distributed
 from rope_patch._reporting import notices
 
 # What each tower takes, and the model's attributes that make it up.
@@ -21,7 +21,7 @@ def tower_is_shared(model: Any) -> bool:
     if not (dist.is_available() and dist.is_initialized()):
         return False
     ddp = DistributedDataParallel._active_ddp_module
-    if not (_is_managed(model.visual) or (ddp is not None and not ddp.find_unused_parameters)):
+    if not (distributed.is_sharded(model.visual) or (ddp is not None and not ddp.find_unused_parameters)):
         return False
     return any(_is_trained(model, parts) for parts in _TOWERS.values()) or _is_sharded(model)
 
@@ -57,26 +57,13 @@ def _is_trained(model: Any, parts: tuple[str, ...]) -> bool:
     return torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
 
 
-def _is_managed(tower: Any) -> bool:
-    # Both FSDP versions mark their modules, and ZeRO-3 its parameters.
-    marked = getattr(tower, "_is_fsdp_managed_module", False) or hasattr(next(tower.parameters()), "ds_id")
-    return marked and dist.get_world_size() > 1
-
-
 def _is_sharded(model: Any) -> bool:
-    """Whether stock's own forward would talk to the other ranks. With its weights gathered, one rank may run alone."""
-    return _is_managed(model.visual) and not all(map(_is_gathered, model.parameters()))
-
-
-def _is_gathered(weight: Any) -> bool:
-    if hasattr(weight, "ds_status"):
-        return weight.ds_status.name == "AVAILABLE"
-    by_fsdp1 = hasattr(weight, "_fsdp_flattened") or hasattr(weight, "_is_flat_param")
-    return not by_fsdp1 and not hasattr(weight, "device_mesh")
+    """Whether the unpatched forward would talk to the other ranks. With its weights gathered, a rank may run alone."""
+    return distributed.is_sharded(model.visual) and not all(map(distributed.is_gathered, model.parameters()))
 
 
 def _most_passes(model: Any, own: list[int], device: torch.device) -> list[int]:
-    """Asking spares a text-only run the tower, and leaves its gradients None as on stock."""
+    """Asking spares a text-only run the tower, and leaves its gradients None as without the plugin."""
     mesh = next((weight.device_mesh for weight in model.parameters() if hasattr(weight, "device_mesh")), None)
     passes = torch.tensor(own, device=device)
     for group in [None] if mesh is None else mesh.get_all_groups():

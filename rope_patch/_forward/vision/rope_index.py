@@ -14,10 +14,12 @@ from rope_patch._batch.positions import media_positions
 from rope_patch._forward.vision import batch_positions
 from rope_patch._models import source
 from rope_patch._models.rope_index_rules import SECONDS_PARAMETER, RopeIndexRules
-from rope_patch._patching.ledger import Function
+from rope_patch._patching import Function, argument_binder
 
 
 def build(rules: RopeIndexRules, original: Function) -> Function:
+    bind = argument_binder(original)
+
     @torch.compiler.disable
     def from_grids(model: Any, arguments: dict[str, Any], tokens: Tensor) -> tuple[Tensor, Tensor]:
         ids = arguments.get("input_ids")
@@ -34,7 +36,7 @@ def build(rules: RopeIndexRules, original: Function) -> Function:
         return positions[1:].to(dtype), batch.on_device(torch.from_numpy(deltas))
 
     def get_rope_index(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        arguments = dict(zip(rules.parameters, args, strict=False), **kwargs)
+        arguments = bind(args, kwargs)
         ids, mask = arguments.get("input_ids"), arguments.get("attention_mask")
         tokens = arguments.get(TYPES) if ids is None else ids
         # Releases from before the token types have a branch of their own for text, with no loop and no fault.

@@ -10,7 +10,7 @@ from rope_patch._batch.arguments import Arguments
 from rope_patch._batch.host import to_host
 from rope_patch._batch.samples import has_later_samples
 from rope_patch._errors import RopePatchError
-from rope_patch._models import third_party
+from rope_patch._models import distributed, third_party
 from rope_patch._patching import Ledger, NotNeeded, origin, parameter_names, require
 from rope_patch._patching.ledger import Function
 
@@ -45,7 +45,7 @@ def _checking_whole_rows(original: Function) -> Function:
 
 
 def _has_part_of_a_row(model: Any, arguments: Arguments) -> bool:
-    if not third_party.several_ranks():
+    if not distributed.several_ranks():
         return False
     layer = next((layer for name, layer in model.named_modules() if name.endswith("self_attn")), None)
     if layer is None or all(origin(hook) != "accelerate.big_modeling" for hook in layer._forward_pre_hooks.values()):

@@ -1,133 +1,112 @@
-"""Meets every model as it is built or called, so that architectures with no row in the registry are covered too."""
+"""Hooks that see every model as it is built or called, so that architectures outside the registry are covered too."""
 
 import contextlib
 import inspect
 import sys
-import threading
 import weakref
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from rope_patch._forward import context, fallback
+from rope_patch._batch.arguments import Arguments
+from rope_patch._forward import context, fallback, text_model
+from rope_patch._forward.backends.unpacked import run_unpacked
 from rope_patch._integrations.transformers.rotary.functions import LATENT, TEXT
 from rope_patch._models import FOUND, PACK_BY_MASKS, PROVED, Family, all_families, backbones, modeling
-from rope_patch._patching import Ledger, require
+from rope_patch._patching import Function, Ledger, require
 from rope_patch._patching.engine import engine
-from rope_patch._patching.ledger import Function
-from rope_patch._reporting import coverage
+from rope_patch._reporting import coverage, optimisations
 
 # For each model that has been called: whether it is a causal text model.
 _is_text_model: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 
 
-class _Outermost(threading.local):
-    """The model that the user called, and its arguments, for as long as that call lasts."""
-
-    model: Any = None
-    arguments: Any = None
-
-
-_outermost = _Outermost()
-
-
 def install(module: ModuleType, ledger: Ledger) -> None:
     base = require(module, "PreTrainedModel")
-    ledger.wrap(base, "post_init", _meeting_when_built)
-    ledger.wrap(base, "__call__", lambda _: _call)
+    ledger.wrap(base, "post_init", _registering_when_built)
+    ledger.wrap(base, "__call__", _seeing_every_call)
     ledger.on_undo(_is_text_model.clear)
 
 
 def install_for_peft(module: ModuleType, ledger: Ledger) -> None:
     """PEFT calls its model's forward directly."""
 
-    def build(original: Function) -> Function:
-        def forward(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or _outermost.model is not None or not backbones.is_model(tuner.model):
-                return original(tuner, *args, **kwargs)
-            with _called(tuner.model, args, kwargs):
-                return original(tuner, *args, **kwargs)
+    def enter(tuner: Any, arguments: Arguments) -> AbstractContextManager[None]:
+        is_outermost = context.current().model is None and backbones.is_model(tuner.model)
+        return _outermost_call(tuner.model, arguments) if is_outermost else contextlib.nullcontext()
 
-        return forward
-
-    ledger.wrap(require(module, "BaseTuner"), "forward", build)
+    ledger.around(require(module, "BaseTuner"), "forward", enter)
 
 
-def meet_all(model: torch.nn.Module) -> None:
+def register_all(model: torch.nn.Module) -> None:
     if ("other_architectures", "transformers.modeling_utils") in engine.active:
         for backbone in backbones.inside(model):
-            _meet(backbone)
+            _register(backbone)
 
 
-def _meeting_when_built(original: Function) -> Function:
-    """Already here, since nothing can be installed from inside a compiled call."""
+def _registering_when_built(original: Function) -> Function:
+    """The first call may be too late, since nothing can be installed from inside a compiled one."""
 
     def post_init(model: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(model, *args, **kwargs)
         if backbones.is_backbone(model):
-            _meet(model)
+            _register(model)
         return result
 
     return post_init
 
 
-def _call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
-        if kwargs.get("position_ids") is not None:
-            coverage.say_if_compiled_without_packing(type(model))
-        return torch.nn.Module.__call__(model, *args, **kwargs)
-    if _outermost.model is None:
-        with _called(model, args, kwargs):
-            return _call(model, *args, **kwargs)
-    if (is_text_model := _is_text_model.get(model)) is None:
-        is_text_model = _is_text_model[model] = backbones.is_causal(model, _outermost.model)
-    if (
-        not is_text_model
-        or ("packing", "transformers.modeling_utils") not in engine.active
-        or not coverage.is_wanted(model)
-    ):
-        return torch.nn.Module.__call__(model, *args, **kwargs)
-    if ((hints := context.current()).share or hints.drop) and not fallback.packs_by_masks(model):
-        reason = f"no token is saved in {type(model).__name__}, whose layers are not known to take one flat row"
-        engine.active["other_architectures", "transformers.modeling_utils"].note(reason)
-    outer = {} if model is _outermost.model else _outermost.arguments
-    return fallback.call(model, partial(torch.nn.Module.__call__, model), args, kwargs, outer)
+def _seeing_every_call(original: Function) -> Function:
+    def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            if kwargs.get("position_ids") is not None:
+                coverage.say_if_compiled_without_packing(type(model))
+            return original(model, *args, **kwargs)
+        is_outermost = context.current().model is None
+        with _outermost_call(model, fallback.named(model, args, kwargs)) if is_outermost else contextlib.nullcontext():
+            if _needs_the_fallback(model) and (packed := fallback.batch_to_unpack(model, args, kwargs)):
+                return run_unpacked(model, partial(original, model), *packed)
+            return original(model, *args, **kwargs)
+
+    return call
 
 
-@contextlib.contextmanager
-def _called(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+def _outermost_call(model: Any, arguments: Arguments) -> AbstractContextManager[None]:
     if model not in _is_text_model:
         _is_text_model[model] = backbones.is_causal(model, model)
-        meet_all(model)
+        register_all(model)
         coverage.say_what_is_missing(model)
-    names = list(inspect.signature(model.forward).parameters) if len(args) > 1 else ["input_ids"]
-    _outermost.model, _outermost.arguments = model, {**dict(zip(names, args, strict=False)), **kwargs}
-    saving = (hints := context.current()).share or hints.drop
-    try:
-        with context.given(model=model, **context.labels_in(kwargs)) if saving else contextlib.nullcontext():
-            yield
-    finally:
-        _outermost.model = _outermost.arguments = None
+    return context.updated(model=model, arguments=arguments, **context.labels_in(arguments))
 
 
-def _meet(backbone: Any) -> None:
+def _needs_the_fallback(model: Any) -> bool:
+    if (is_text_model := _is_text_model.get(model)) is None:
+        is_text_model = _is_text_model[model] = backbones.is_causal(model, context.current().model)
+    if is_text_model and context.current().savings and not text_model.packs_by_masks(model):
+        for name in context.current().savings:
+            optimisations.record_off(name, f"the layers of {type(model).__name__} are not known to take a flat row.")
+    return is_text_model and ("packing", "transformers.modeling_utils") in engine.active and coverage.is_wanted(model)
+
+
+def _register(backbone: Any) -> None:
+    """Add the family of a text model that the model sweep has tested, and install its patches."""
     own = backbones.own_class(backbone)
     name = own.__module__.rpartition(".modeling_")[2]
     if (
         name not in PROVED
         or own.__module__ != modeling(name)
-        or any(each.module == own.__module__ for each in all_families())
+        or any(family.module == own.__module__ for family in all_families())
     ):
         return
     if not backbones.is_causal(backbone, backbone):
         return
 
     def part(*attributes: str) -> Any:
-        found = (each for path, each in backbone.named_modules() if path.rpartition(".")[2] in attributes)
-        return next((each for each in found if type(each).__module__ == own.__module__), None)
+        found = (module for path, module in backbone.named_modules() if path.rpartition(".")[2] in attributes)
+        return next((module for module in found if type(module).__module__ == own.__module__), None)
 
     module = sys.modules[own.__module__]
     rotates = hasattr(module, TEXT) or hasattr(module, LATENT)

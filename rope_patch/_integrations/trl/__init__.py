@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Iterator
 from functools import partial
+from types import ModuleType
 
-from rope_patch._integrations.trl import collators, grpo, ignored, scaling, vllm
+from rope_patch._integrations.trl import collators, grpo, ignored, regrouping, savings, scaling, vllm
 from rope_patch._integrations.trl.copies import replaced_by_unsloth
-from rope_patch._models import Family, with_vision
-from rope_patch._patching import Patch
+from rope_patch._models import Family, third_party, with_vision
+from rope_patch._patching import Ledger, Patch, require
 
 _MODULES = {name: f"trl.trainer.{name.lower()}_trainer" for name in ("GRPO", "RLOO", "SFT", "DPO", "KTO", "Reward")}
 _ONLINE_DPO = ("trl.trainer.online_dpo_trainer", "trl.experimental.online_dpo.online_dpo_trainer")
@@ -23,9 +24,24 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
     for module in _ONLINE_DPO:
         yield vision(module, ignored.install_online_dpo)
 
+    yield Patch("trainer_switches", "transformers.trainer", partial(savings.install_for_labels, "Trainer"))
+    yield Patch("trainer_switches", _MODULES["SFT"], partial(savings.install_for_labels, "SFTTrainer"))
+    for name in ("GRPO", "RLOO", "DPO", "KTO"):
+        yield Patch("trainer_switches", _MODULES[name], partial(savings.install_for_pairs_and_groups, f"{name}Trainer"))
+    for name in ("GRPO", "RLOO"):
+        install = partial(regrouping.install, f"{name}Trainer")
+        yield Patch("grouped_completions", _MODULES[name], install, requires=("trainer_switches",))
+    yield Patch("packing", "trl.trainer.async_grpo_trainer", _leave_tree_attention_alone)
+
     yield Patch("trainer_scaling", "transformers.trainer", scaling.install)
     yield Patch("trainer_scaling", "peft.peft_model", scaling.install_adapters)
     yield Patch("trainer_scaling", "vllm.entrypoints.llm", vllm.install)
     copiers = [(name, _MODULES[name]) for name in ("GRPO", "RLOO", "DPO", "KTO")]
     for name, module in (*copiers, *(("OnlineDPO", module) for module in _ONLINE_DPO)):
         yield Patch("trainer_scaling", module, partial(scaling.install_trainer, f"{name}Trainer"))
+
+
+def _leave_tree_attention_alone(module: ModuleType, ledger: Ledger) -> None:
+    """AsyncGRPOTrainer packs prefix trees into a row, and its own attention function keeps their branches apart."""
+    name = require(module, "TREE_ATTENTION")
+    third_party.leave_packing_to(lambda model, _: model.config._attn_implementation == name, ledger)

@@ -34,6 +34,8 @@ def install(name: str, module: ModuleType, ledger: Ledger) -> None:
         ledger.note(f"{reason}, which is left to find a dataset's media itself")
     else:
         ledger.wrap(trainer, "__init__", partial(_init_for_media, name, collator is not None))
+        if name == "SFTTrainer":
+            ledger.around(trainer, "compute_loss", packing.marking_our_batches)
         if collator is None:
             ledger.note("this release has no collator for images, so they are refused")
 

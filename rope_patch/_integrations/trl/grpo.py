@@ -18,7 +18,7 @@ from rope_patch._integrations.transformers.vision import processor
 from rope_patch._integrations.trl import rows, scan, videos
 from rope_patch._integrations.trl.collators import keep_media_columns
 from rope_patch._integrations.trl.models import has_our_positions, multimodal_model
-from rope_patch._patching import Ledger, NotNeeded, parameter_names, require
+from rope_patch._patching import Ledger, NotNeeded, argument_binder, parameter_names, require
 from rope_patch._patching.ledger import Function
 
 # In a batch: for each row, a list with the tensors of each of its videos. TRL shuffles and cuts it like any list.
@@ -40,11 +40,11 @@ def install(name: str, module: ModuleType, ledger: Ledger) -> None:
         "_generate_and_score_completions": _generate_with_media,
         "_calculate_rewards": _without_videos,
         "_get_per_token_logps_and_entropies": score_completions_as_text,
-        "compute_loss": _with_the_rows_videos,
     }
     for method, build in wrappers.items():
         require(trainer, method)
         ledger.wrap(trainer, method, build)
+    ledger.around(trainer, "compute_loss", lambda _, given: _scoring(given["inputs"].get(ROW_VIDEOS)), "inputs")
     # Older releases compute Liger's loss from here.
     if hasattr(trainer, "_get_last_hidden_state"):
         ledger.wrap(trainer, "_get_last_hidden_state", score_completions_as_text)
@@ -120,16 +120,6 @@ def _without_videos(original: Function) -> Function:
     return calculate_rewards
 
 
-def _with_the_rows_videos(original: Function) -> Function:
-    parameter_names(original, "model", "inputs")
-
-    def compute_loss(self: Any, model: Any, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        with _scoring(inputs.get(ROW_VIDEOS)):
-            return original(self, model, inputs, *args, **kwargs)
-
-    return compute_loss
-
-
 @contextlib.contextmanager
 def _scoring(row_videos: Any) -> Iterator[None]:
     token = _scored.set(row_videos)
@@ -140,23 +130,23 @@ def _scoring(row_videos: Any) -> Iterator[None]:
 
 
 def score_completions_as_text(original: Function) -> Function:
-    names = parameter_names(original, "input_ids", "logits_to_keep")
+    names, bind = parameter_names(original), argument_binder(original, "input_ids", "logits_to_keep")
 
     def score(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        inputs = dict(zip(names, args, strict=False), **kwargs)
+        inputs = bind(args, kwargs)
         if TYPES in kwargs and TYPES not in names and has_our_positions(self.model):
             del kwargs[TYPES]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(context.given(prompt_length=inputs["input_ids"].shape[1] - inputs["logits_to_keep"]))
+            stack.enter_context(context.updated(prompt_length=inputs["input_ids"].shape[1] - inputs["logits_to_keep"]))
             if (row_videos := _scored.get()) is not None:
                 kwargs = {key: value for key, value in kwargs.items() if key not in _VIDEO_KEYS}
-                stack.enter_context(_dealing_videos(inputs[names[0]], row_videos, inputs["input_ids"]))
+                stack.enter_context(_assigning_videos(inputs[names[0]], row_videos, inputs["input_ids"]))
             return original(self, *args, **kwargs)
 
     return score
 
 
-def _dealing_videos(model: Any, row_videos: Sequence[Any], input_ids: torch.Tensor) -> Any:
+def _assigning_videos(model: Any, row_videos: Sequence[Any], input_ids: torch.Tensor) -> Any:
     if len(row_videos) != len(input_ids):
         raise RopePatchError(
             f"The trainer scores {len(input_ids)} rows of a batch that has videos for {len(row_videos)}. Whatever "
@@ -167,16 +157,16 @@ def _dealing_videos(model: Any, row_videos: Sequence[Any], input_ids: torch.Tens
         own = [video for row in chunk for video in row_videos[row]]
         return {key: torch.cat([video[key].to(input_ids.device) for video in own]) for key in (own[0] if own else ())}
 
-    return dealing(multimodal_model(model), of_rows)
+    return assigning_media(multimodal_model(model), of_rows)
 
 
-def dealing(model: torch.nn.Module, of_rows: Callable[[range], Mapping[str, Any]]) -> Any:
+def assigning_media(model: torch.nn.Module, of_rows: Callable[[range], Mapping[str, Any]]) -> Any:
     """A context in which the model is called on chunks of rows, in order, and each call gains its own rows' media."""
     end = 0
 
-    def deal(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def assign(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         nonlocal end
         start, end = end, end + len(args[0] if args else kwargs["input_ids"])
         return args, {**kwargs, **of_rows(range(start, end))}
 
-    return model.register_forward_pre_hook(deal, with_kwargs=True)
+    return model.register_forward_pre_hook(assign, with_kwargs=True)

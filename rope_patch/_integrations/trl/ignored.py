@@ -48,7 +48,7 @@ def _score_completions_as_text(original: Function) -> Function:
         columns = given["prompt_ids"].shape[1]
         if not given.get("vision_inputs"):  # TRL then cuts the prompt to fit
             columns = min(columns, max(self.max_length - given["completion_ids"].shape[1], 0))
-        with context.given(prompt_length=columns):
+        with context.updated(prompt_length=columns):
             return original(self, *args, **kwargs)
 
     return forward

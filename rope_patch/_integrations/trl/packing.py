@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from rope_patch._batch.arguments import TYPES
 from rope_patch._errors import RopePatchError
+from rope_patch._forward import context
 from rope_patch._integrations.transformers.vision import processor
 from rope_patch._integrations.trl import lengths
 from rope_patch._integrations.trl.models import has_our_positions, multimodal_model
@@ -81,6 +82,10 @@ def set_up(trainer: Any) -> None:
     trainer.train_dataset = prepare(trainer.train_dataset, "train", settings.packing)
     pack_eval = settings.packing if settings.eval_packing is None else settings.eval_packing
     trainer.eval_dataset = prepare(trainer.eval_dataset, "eval", pack_eval and settings.max_length is not None)
+
+
+def marking_our_batches(trainer: Any, arguments: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    return context.updated(packed_by_plugin=isinstance(trainer.data_collator, EndToEnd))
 
 
 def _keeps_samples_apart(model: torch.nn.Module) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from rope_patch._errors import RopePatchError
+from rope_patch._integrations.trl import regrouping, savings
 from rope_patch._integrations.unsloth import causal, fast_models, kernels, loading, positions, rows, tables, trainer
 from rope_patch._integrations.unsloth.takeover import adapt, install_import_fixes, install_loader, install_packing
 from rope_patch._models import Family, with_vision
@@ -24,6 +25,8 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
     yield Patch("config_keys", "unsloth.import_fixes", install_import_fixes)
     yield Patch("trl_vision", "unsloth", trainer.install, serves=with_vision(families))
     yield Patch("packing", "unsloth", install_packing)
+    yield Patch("trainer_switches", "unsloth", savings.install_for_unsloth)
+    yield Patch("grouped_completions", "unsloth", regrouping.install_for_unsloth, requires=("trainer_switches",))
     for family in families:
         if family.name not in _FAST:
             continue

@@ -6,23 +6,22 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from rope_patch._batch import record, regroup
+from rope_patch._batch import record
 from rope_patch._batch.arguments import has_plain_mask, tokens_of
 from rope_patch._batch.host import is_traced
 from rope_patch._batch.record import Batch
 from rope_patch._batch.samples import has_later_samples
-from rope_patch._forward.unpacking import ABOUT_THE_ROW
+from rope_patch._forward.backends.unpacked import UnpackedBackend
+from rope_patch._forward.layout import ROW_ARGUMENTS
 from rope_patch._integrations.unsloth.takeover import has_taken_over
 from rope_patch._models import Family
-from rope_patch._patching import Ledger, NotNeeded, parameter_names, require
+from rope_patch._patching import Ledger, NotNeeded, argument_binder, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
 from rope_patch._reporting import notices
 
 # With any of these, Unsloth has laid the batch out itself, or the tokens continue others.
 _LEFT_ALONE = ("packed_seq_lengths", "prefix_seg_info", "past_key_values")
-# How many times larger a batch may get when each sample is given a row.
-_MOST_GROWTH = 16
 
 
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
@@ -46,12 +45,12 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
 class _Rows:
     def __init__(self, family: Family, module: ModuleType, llama: Any, forward: Function) -> None:
         self.family, self.module, self.llama = family, module, llama
-        self.parameters = parameter_names(forward, "input_ids", "attention_mask", "position_ids", "use_cache")
+        self.bind = argument_binder(forward, "input_ids", "attention_mask", "position_ids", "use_cache")
         self.names = inspect.unwrap(forward).__code__.co_names
 
     def wrap(self, call: Function) -> Function:
         def decode(decoder: Any, *args: Any, **kwargs: Any) -> Any:
-            arguments = dict(zip(self.parameters, args, strict=False), **kwargs)
+            arguments = self.bind(args, kwargs)
             if not self._worth_reading(decoder, arguments):
                 return call(decoder, *args, **kwargs)
             batch = record.read(arguments)
@@ -107,23 +106,16 @@ class _Rows:
 
     def _repair(self, run: Function, decoder: Any, arguments: dict[str, Any], batch: Batch) -> Any:
         """The output with each sample as it would be alone, or None if the batch cannot be rearranged."""
-        inputs = {name: value for name, value in arguments.items() if name not in ABOUT_THE_ROW} | {"use_cache": False}
-        segments = batch.segments()
-        assert segments is not None
-        lengths = segments.cu_seqlens.diff()
+        inputs = {name: value for name, value in arguments.items() if name not in ROW_ARGUMENTS}
+        inputs.update(use_cache=False, attention_mask=None)
+        backend = UnpackedBackend(batch)
         if batch.rows == 1 and batch.attention_mask is None and hasattr(self.llama, "get_packed_info_from_kwargs"):
-            return run(**inputs | {"attention_mask": None, "packed_seq_lengths": batch.on_device(lengths.int())})
-        is_cut_short = segments.max_seqlen > getattr(decoder, "max_seq_length", batch.length)
-        is_mostly_padding = len(lengths) * segments.max_seqlen > _MOST_GROWTH * max(batch.rows * batch.length, 4096)
+            return run(**inputs | {"packed_seq_lengths": batch.on_device(backend.lengths.int())})
+        is_cut_short = backend.lengths.max() > getattr(decoder, "max_seq_length", batch.length)
         # With xformers, Mistral's sliding window is a mask for this batch's shape.
-        if is_cut_short or is_mostly_padding or hasattr(arguments.get("causal_mask"), "q_seqinfo"):
+        if is_cut_short or not backend.fits_one_call or hasattr(arguments.get("causal_mask"), "q_seqinfo"):
             return None
-        # In one call, so that each checkpointed layer runs once on every rank.
-        rows = regroup.Rows.of(segments)
-        output = run(
-            **regroup.select(inputs, batch, rows) | {"attention_mask": batch.on_device(rows.attention_mask).long()}
-        )
-        return regroup.restore([output], [rows], batch.on_device(regroup.places_in([rows], batch)), batch)
+        return backend.run(run, inputs)
 
 
 def _has_gaps(batch: Batch) -> bool:

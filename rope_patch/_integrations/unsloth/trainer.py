@@ -15,7 +15,7 @@ from rope_patch._forward import context
 from rope_patch._integrations.transformers.vision import processor
 from rope_patch._integrations.trl import grpo, rows
 from rope_patch._integrations.trl.copies import replaced_by_unsloth
-from rope_patch._patching import Ledger, NotNeeded, parameter_names
+from rope_patch._patching import Ledger, NotNeeded
 from rope_patch._patching.ledger import Function
 from rope_patch._reporting import notices
 
@@ -37,13 +37,13 @@ def install(unsloth: ModuleType, ledger: Ledger) -> None:
     # Changes nothing, but lets the engine see when a later load has generated the trainer anew.
     ledger.replace(module, "GRPOTrainer", trainer)
     if "num_images" not in source:
-        ledger.wrap(trainer, "_get_per_token_logps_and_entropies", _score_with_each_rows_images)
-        ledger.wrap(trainer, "compute_loss", _loss_with_each_rows_images)
+        ledger.around(trainer, "_get_per_token_logps_and_entropies", _score_with_each_rows_images)
+        ledger.around(trainer, "compute_loss", _loss_with_each_rows_images, "inputs")
     if not (takes_videos := VIDEO.grids in source):
         ledger.wrap(trainer, "__init__", partial(grpo.refuse_videos_at_once, lambda _: RopePatchError(_NO_VIDEOS)))
     ledger.wrap(trainer, "_generate_and_score_completions", partial(_generate_with_images, takes_videos))
     ledger.wrap(trainer, "_get_per_token_logps_and_entropies", grpo.score_completions_as_text)
-    ledger.wrap(trainer, "compute_loss", _loss_on_completions_as_text)
+    ledger.around(trainer, "compute_loss", _loss_on_completions_as_text, "inputs")
     ledger.note("put back on Unsloth's GRPOTrainer")
 
 
@@ -60,34 +60,20 @@ def _generate_with_images(takes_videos: bool, original: Function) -> Function:
     return generate_and_score
 
 
-def _loss_on_completions_as_text(compute_loss: Function) -> Function:
+def _loss_on_completions_as_text(trainer: Any, arguments: Mapping[str, Any]) -> Any:
     """Unsloth's loss calls the model itself, not through the method that scores the other passes."""
-    parameter_names(compute_loss, "model", "inputs")
-
-    def loss(self: Any, model: Any, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        with context.given(prompt_length=inputs["prompt_ids"].shape[1]):
-            return compute_loss(self, model, inputs, *args, **kwargs)
-
-    return loss
+    return context.updated(prompt_length=arguments["inputs"]["prompt_ids"].shape[1])
 
 
-def _loss_with_each_rows_images(compute_loss: Function) -> Function:
-    def loss(self: Any, model: Any, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        with _dealing_images(self.accelerator.unwrap_model(self.model), inputs):
-            return compute_loss(self, model, inputs, *args, **kwargs)
-
-    return loss
+def _loss_with_each_rows_images(trainer: Any, arguments: Mapping[str, Any]) -> Any:
+    return _assigning_images(trainer.accelerator.unwrap_model(trainer.model), arguments["inputs"])
 
 
-def _score_with_each_rows_images(score: Function) -> Function:
-    def scores(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        with _dealing_images(self.accelerator.unwrap_model(model), kwargs):
-            return score(self, model, *args, **kwargs)
-
-    return scores
+def _score_with_each_rows_images(trainer: Any, arguments: Mapping[str, Any]) -> Any:
+    return _assigning_images(trainer.accelerator.unwrap_model(arguments["model"]), arguments)
 
 
-def _dealing_images(model: Any, batch: Mapping[str, Any]) -> Any:
+def _assigning_images(model: Any, batch: Mapping[str, Any]) -> Any:
     """Unsloth runs the rows in chunks, in order, and gives a chunk one image for each row. Give it the rows' own."""
     counts, grids = batch.get("num_images") or (), batch.get(IMAGE.grids)
     if grids is None or all(count == 1 for count in counts):
@@ -101,4 +87,4 @@ def _dealing_images(model: Any, batch: Mapping[str, Any]) -> Any:
             notices.repaired("images_per_row", message)
         return take(batch, IMAGE, host_grids, own)[0]
 
-    return grpo.dealing(model, of_rows)
+    return grpo.assigning_media(model, of_rows)

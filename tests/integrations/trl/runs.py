@@ -14,6 +14,7 @@ from rope_patch.testing import tiny_image, tiny_processor
 from rope_patch.testing._processors import IMAGE, VIDEO, VISION_END, VISION_START
 from tests.forward.vision.reference import Sample, logits_alone, model_of
 from tests.forward.vision.training import QUIET, sum_of_ids
+from tests.support.models import trust_observers
 from tests.support.stack import DEVICE
 
 # For each row, the height and width in tokens of its images, and of its videos. The first has none, so that a
@@ -190,8 +191,8 @@ def recording(trainer):
             samples = ((ids[row, own], hidden[row, own]) for row, own in enumerate(real))
         seen.extend((kind, own.tolist(), model.lm_head(states).detach()) for own, states in samples)
 
-    # No hook, since under one the plugin would neither share prefixes nor drop padding.
     with pytest.MonkeyPatch.context() as patch:
+        trust_observers(patch, __name__)
         for role, model in models.items():
             if model is not None:
                 inner = model.model.forward

@@ -12,6 +12,7 @@ from rope_patch._reporting import optimisations
 from rope_patch.testing import tiny_image, tiny_model, tiny_processor
 from rope_patch.testing._processors import EOS
 from tests.forward.vision.training import QUIET, sum_of_ids
+from tests.support.models import said_of
 from tests.support.stack import STACK, families, let_old_trl_import
 
 SAVING = ["shared_prefixes", "dropped_padding", "grouped_completions"]
@@ -133,10 +134,6 @@ def assert_the_same_run(folder, kind, family, **options):
     return saved
 
 
-def notes(patch):
-    return " ".join(each.detail for each in rope_patch.status().entries if each.name == patch)
-
-
 @pytest.mark.stacks
 @pytest.mark.parametrize(
     ("kind", "least"), [("grpo", 0.5), ("rloo", 0.5), ("dpo", 0.3), ("kto", 0.1), ("sft", 0.2), ("plain", 0.3)]
@@ -175,7 +172,7 @@ def test_images(kind, family, options, tmp_path):
 )
 def test_each_loss_of_grpo(options, regrouped, tmp_path):
     assert assert_the_same_run(tmp_path, "grpo", "llama", **{"max_steps": 1, **options})
-    assert ("TRL's own micro-batches are kept" not in notes("grouped_completions")) == regrouped
+    assert said_of("grouped_completions").startswith("on, and saved") == regrouped
 
 
 def test_grouping_saves_more_than_trls_own_micro_batches(tmp_path):
@@ -197,7 +194,7 @@ def test_a_balancing_loss(kind, family, tmp_path):
     config = {"num_experts": 4, "output_router_logits": kind != "grpo", "router_aux_loss_coef": 0.5}
     # Against an equal reference, DPO's first margins are zero or one rounding off it, and it logs their signs.
     assert assert_the_same_run(tmp_path, kind, family, config=config, reference_scale=0.9)
-    assert kind != "grpo" or "for a balancing loss" in notes("grouped_completions")
+    assert kind != "grpo" or "aux_loss_enabled=True" in said_of("grouped_completions")
 
 
 class OwnLoss(transformers.Trainer):

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rope_patch._batch import patches
 from rope_patch._batch.host import Array, is_traced, to_host
-from rope_patch._forward.handoff import KEYWORD, Handoff
+from rope_patch._forward import context
 from rope_patch._integrations.transformers.vision import tower
 from rope_patch._models import Family
 from rope_patch._patching import Ledger, NotNeeded, Unsupported
@@ -48,7 +48,7 @@ def _embedding_taps(
     places, sides = patches.coordinates(grids, spatial_merge_size, device)
     along_an_axis = sys.modules["transformers.vision_utils"]._interpolation_axis_taps_weights
     found = along_an_axis(places.flatten(), sides.flatten(), num_grid_per_side, mode, align_corners)
-    taps, weights = (each.unflatten(0, (-1, 2)) for each in found)
+    taps, weights = (value.unflatten(0, (-1, 2)) for value in found)
     return {
         "interp_indices": (taps[:, 0, :, None] * num_grid_per_side + taps[:, 1, None]).flatten(1),
         "interp_weights": (weights[:, 0, :, None] * weights[:, 1, None]).flatten(1),
@@ -90,17 +90,17 @@ def _with_its_result(work: Callable[..., Ready], original: Function) -> Function
 
     def helper(grid_thw: Tensor, *args: Any, kwargs: Any = None, **options: Any) -> Any:
         plain = len(args) <= len(known) and options.keys() == set(known[len(args) :]) and kwargs is not None
-        # A look-alike may give each image a merge size of its own.
-        plain = plain and not any(isinstance(each, Tensor) for each in (*args, *options.values()))
+        # A registered family may give each image a merge size of its own.
+        plain = plain and not any(isinstance(value, Tensor) for value in (*args, *options.values()))
         if plain and not is_traced(grid_thw) and len(grid_thw) and not any(name in kwargs for name in _READY_MADE):
-            kwargs.update(work(_on_host(grid_thw, kwargs.get(KEYWORD)), grid_thw.device, *args, **options))
+            kwargs.update(work(_on_host(grid_thw), grid_thw.device, *args, **options))
         return original(grid_thw, *args, kwargs=kwargs, **options)
 
     return helper
 
 
-def _on_host(grid_thw: Tensor, handoff: Handoff | None) -> Array:
-    for tensor, grids in handoff.grids if handoff else ():
+def _on_host(grid_thw: Tensor) -> Array:
+    for tensor, grids in getattr(context.current().media, "grids", ()):
         if tensor is grid_thw:
             return grids
     return to_host([grid_thw])[0]

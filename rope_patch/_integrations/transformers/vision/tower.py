@@ -11,7 +11,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from rope_patch._batch.host import Array, is_traced, to_host
 from rope_patch._batch.segments import Segments
-from rope_patch._forward import attention
+from rope_patch._forward.backends.varlen import layer_limit
+from rope_patch._integrations.transformers.text_model import TABLE
 from rope_patch._models import Family, compatibility, source
 from rope_patch._patching import Ledger, NotNeeded, UpstreamChanged, require
 from rope_patch._patching.ledger import Function
@@ -38,7 +39,7 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     forward = source.Forward(module, family.class_name(family.vision_attention))
     if forward.parameters[:2] != ("hidden_states", "cu_seqlens"):
         raise UpstreamChanged(f"{forward.label} no longer begins with hidden_states and cu_seqlens")
-    for name in (attention.TABLE, "_attn_implementation", "split"):
+    for name in (TABLE, "_attn_implementation", "split"):
         forward.uses(name)
     if family.source != "built in":
         compatibility.check_tower(forward)
@@ -52,7 +53,7 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
 
     # Upstream's forward runs as it is, told that each run is a segment and that this function attends to it.
     implementation = f"rope_patch_tower_{id(module)}"
-    table = require(module, attention.TABLE)
+    table = require(module, TABLE)
     table[implementation] = attend
     ledger.on_undo(lambda: table.__delitem__(implementation))
 
@@ -84,7 +85,7 @@ def _obstacle(layer: Any, hidden_states: Tensor, segments: int, options: dict[st
         return "with output_attentions"
     if not _varlen.one_call_takes(len(hidden_states), segments, layer.num_heads, layer.head_dim):
         return "for more patches than one call can index"
-    return _varlen.hardware_obstacle(hidden_states.device, hidden_states.dtype) or attention.varlen_obstacle(layer)
+    return _varlen.hardware_obstacle(hidden_states.device, hidden_states.dtype) or layer_limit(layer)
 
 
 def _cut_into_runs(cu_seqlens: Tensor) -> tuple[Tensor, list[_varlen.VarlenMetadata | None]]:

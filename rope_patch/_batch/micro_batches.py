@@ -1,0 +1,79 @@
+"""Takes GRPO's micro-batches apart into rows, and joins rows into new micro-batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from rope_patch._batch.host import to_host
+
+# The loss takes exp(reference - policy) at the padding too, before it masks it. That must not overflow.
+_PADDING_VALUES = {"ref_per_token_logps": -1e4}
+
+
+@dataclass(frozen=True)
+class Row:
+    # The index of the micro-batch that it came from, and its index there.
+    place: tuple[int, int]
+    micro_batch: dict[str, Any]
+    # Rows with equal prompts and equal pixels have the same number.
+    prompt: int
+    prompt_tokens: int
+    completion_tokens: int
+
+
+def split(micro_batches: Sequence[dict[str, Any]]) -> list[list[Row]] | None:
+    """The rows of each micro-batch, for one host sync. None if some value cannot be taken apart by row."""
+    count, wanted = len(micro_batches[0]["prompt_ids"]), []
+    for batch in micro_batches:
+        if not all(
+            _is_shared(value) or (isinstance(value, Tensor | list) and len(value) == count) for value in batch.values()
+        ):
+            return None
+        # A sum over some pixels tells images apart well enough to estimate a cost. Sharing compares them in full.
+        pixels = batch.get("pixel_values")
+        sums = [0] * count if pixels is None else [image.flatten()[::97].double().sum() for image in pixels]
+        wanted += [batch["prompt_ids"], batch["prompt_mask"], batch["completion_mask"], sums]
+    on_host, prompts, groups = iter(to_host(wanted)), dict[Any, int](), []
+    for number, batch in enumerate(micro_batches):
+        ids, mask, completion_mask, sums = (next(on_host) for _ in range(4))
+        videos, rows = batch.get("row_videos") or [()] * count, []
+        for index in range(count):
+            prompt = prompts.setdefault((ids[index].tobytes(), sums[index], *map(id, videos[index])), len(prompts))
+            rows.append(Row((number, index), batch, prompt, int(mask[index].sum()), int(completion_mask[index].sum())))
+        groups.append(rows)
+    return groups
+
+
+def by_prompt(groups: list[list[Row]]) -> list[list[Row]]:
+    """Equally many groups of the same size, in which the rows of a prompt are next to each other."""
+    rows = sorted((row for group in groups for row in group), key=lambda row: (row.prompt, row.completion_tokens))
+    return [rows[start : start + len(groups[0])] for start in range(0, len(rows), len(groups[0]))]
+
+
+def tokens(rows: Sequence[Row], drops_padding: bool) -> tuple[int, int]:
+    """How many tokens a model computes for these rows when they share their prompts, and how many it is given."""
+    widths = (row.micro_batch["prompt_ids"].shape[1] + row.micro_batch["completion_ids"].shape[1] for row in rows)
+    padded, completions = len(rows) * max(widths), sum(row.completion_tokens for row in rows)
+    padding = 0 if drops_padding else padded - completions - sum(row.prompt_tokens for row in rows)
+    return sum({row.prompt: row.prompt_tokens for row in rows}.values()) + completions + padding, padded
+
+
+def join(rows: Sequence[Row]) -> dict[str, Any]:
+    """A micro-batch of these rows. TRL trims each micro-batch's completions, so narrow ones get their padding back."""
+    joined = dict(rows[0].micro_batch)
+    for key, value in joined.items():
+        if _is_shared(value):
+            continue
+        parts = joined[key] = [row.micro_batch[key][row.place[1]] for row in rows]
+        if isinstance(value, Tensor):
+            padding = _PADDING_VALUES.get(key, 0)
+            joined[key] = pad_sequence(parts, True, padding) if value.ndim > 1 else torch.stack(parts)
+    return joined
+
+
+def _is_shared(value: Any) -> bool:
+    return value is None or (isinstance(value, Tensor) and value.ndim == 0)

@@ -1,0 +1,47 @@
+"""Hooks into `Trainer`: the callback's numbers in its logs, and one line per optimisation after the first step."""
+
+import contextlib
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from rope_patch._batch.arguments import Arguments
+from rope_patch._forward.context import BOTH_SAVINGS
+from rope_patch._patching import Ledger, require
+from rope_patch._reporting import optimisations
+
+
+def install(module: ModuleType, ledger: Ledger) -> None:
+    trainer = require(module, "Trainer")
+    ledger.around(trainer, "log", _adding_counts, "logs")
+    ledger.around(trainer, "train", _starting_a_run)
+    # The trainer calls this after every optimiser step.
+    ledger.around(trainer, "_maybe_log_save_evaluate", _announcing)
+
+
+@contextlib.contextmanager
+def _adding_counts(trainer: Any, arguments: Arguments) -> Iterator[None]:
+    """A callback's own `on_log` would be too late, since TensorBoard and W&B are told before any user's callback."""
+    # Other logs double as the metrics that `evaluate` and `train` return.
+    for callback in trainer.callback_handler.callbacks if "loss" in arguments["logs"] else ():
+        if hasattr(callback, "_repair_logs"):
+            arguments["logs"].update(callback._repair_logs())
+    yield
+
+
+@contextlib.contextmanager
+def _starting_a_run(trainer: Any, arguments: Arguments) -> Iterator[None]:
+    optimisations.reset()
+    yield
+
+
+@contextlib.contextmanager
+def _announcing(trainer: Any, arguments: Arguments) -> Iterator[None]:
+    for name in BOTH_SAVINGS:
+        if not optimisations.is_recorded(name):
+            reason = (
+                f"{type(trainer).__name__} does not use it for this model and loss. The position fixes still apply."
+            )
+            optimisations.record_off(name, reason)
+    optimisations.announce()
+    yield
