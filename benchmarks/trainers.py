@@ -29,14 +29,18 @@ class InTurns(training.Clock):
         self.contenders, self.whole_steps, self.stack = contenders, whole, contextlib.ExitStack()
         self.readings: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
 
-    def on_step_begin(self, args: Any, state: Any, *rest: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, *rest: Any, **kwargs: Any) -> None:
+        # A contender comes in before the trainer fetches its step's batches.
         self.name = list(self.contenders)[state.global_step % len(self.contenders)]
         self.stack.enter_context(self.contenders[self.name]())
         gc.collect()
-        super().on_step_begin()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.readings[self.name].append(self.reading(self.whole_steps))
+        self.stack.close()
+        self.on_train_begin(*args, **kwargs)
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         self.stack.close()
 
 

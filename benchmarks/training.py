@@ -97,33 +97,37 @@ def sft(model: Any, row_lengths: list[int], steps: int) -> Any:
 
 
 class Clock(transformers.TrainerCallback):
-    """Times each optimiser step's passes. Fetching a batch, which in GRPO is generation, is kept apart."""
+    """Times the passes of each optimiser step. GRPO's rollouts and their rewards are counted apart, as `fetching`."""
 
     def __init__(self, trainer: Any) -> None:
-        self.whole = self.fetching = 0.0
-        self._time(trainer, "training_step", "whole")
-        self._time(trainer, "_prepare_inputs", "fetching")
+        self.whole = self.fetching = self._start = 0.0
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.add_callback(self)
 
-    def _time(self, trainer: Any, method: str, total: str) -> None:
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            # Looked up now, since contenders come and go.
-            result = getattr(type(trainer), method)(trainer, *args, **kwargs)
-            torch.cuda.synchronize()
-            setattr(self, total, getattr(self, total) + (time.perf_counter() - start) * 1e3)
+        def generate_and_score(*args: Any, **kwargs: Any) -> Any:
+            start = _now()
+            # The method is looked up on each call, since contenders come and go.
+            result = type(trainer)._generate_and_score_completions(trainer, *args, **kwargs)
+            self.fetching += _now() - start
             return result
 
-        setattr(trainer, method, timed)
+        if hasattr(trainer, "_generate_and_score_completions"):
+            trainer._generate_and_score_completions = generate_and_score
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.whole = self.fetching = 0.0
         torch.cuda.reset_peak_memory_stats()
+        self.fetching, self._start = 0.0, _now()
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self.whole = _now() - self._start
 
     def reading(self, with_fetching: bool = False) -> dict[str, float]:
         return {
             "ms": self.whole - self.fetching * (not with_fetching),
             "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
         }
+
+
+def _now() -> float:
+    torch.cuda.synchronize()
+    return time.perf_counter() * 1e3

@@ -81,8 +81,9 @@ def test_flash_refuses_packing_behind_a_cache(monkeypatch):
 
 
 @pytest.mark.skipif(STACK != "newest" or DEVICE != "cpu", reason="its settings differ from release to release")
-def test_continuous_batching_is_left_alone():
-    model, prompts = model_for("llama"), [sample.tolist() for sample in random_samples(3, 1, 5)]
+@pytest.mark.parametrize("family", families("llama", "qwen2_5_vl", "qwen3_vl", "glm4v"))
+def test_continuous_batching_is_left_alone(family):
+    model, prompts = model_for(family), [sample.tolist() for sample in random_samples(3, 1, 5)]
     settings = transformers.GenerationConfig(max_new_tokens=3, do_sample=False)
     blocks = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64)
 

@@ -114,10 +114,12 @@ def _plan(trainer: Any, originals: list[dict[str, Any]], split_pixels: Function)
             allowed = savings.allowed(text_model)
         if SHARED_PREFIXES not in allowed:
             reason = f"it only helps {SHARED_PREFIXES}, which is off."
+        elif savings.why_padding_moves_positions(text_model):
+            reason = "with dynamic NTK and LongRoPE, the rotary frequencies depend on each micro-batch's length."
         elif (own := micro_batches.split(list(map(split_pixels, originals)))) is None:
             reason = "TRL's micro-batches hold a value that does not have one entry for each row."
         else:
-            drops = DROPPED_PADDING in allowed and savings.why_padding_moves_positions(text_model) is None
+            drops = DROPPED_PADDING in allowed
             plan = _Plan(originals, micro_batches.by_prompt(own))
             before, after = (
                 sum(savings.estimated_cost(text_model, *micro_batches.tokens(rows, drops)) for rows in groups)
