@@ -97,7 +97,8 @@ def plan(model: Any, arguments: Arguments, batch: Batch, same_as: Mapping[Modali
     for name in names:
         own = 0 if flat is None else padding if name == DROPPED_PADDING else saved - padding
         optimisations.record_saving(name, given=given, computed=given - own)
-    optimisations.tokens.update(given=given, run=given - saved)
+    if not context.current().savings <= engine.settings.skip:
+        optimisations.tokens.update(given=given, run=given - saved)
     return flat
 
 

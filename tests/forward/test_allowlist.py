@@ -41,7 +41,7 @@ def tokens_saved_without_changing_the_gradients(model, batch):
 DISTORTIONS = (
     lambda states: states + 0.3 * states.roll(1, 1),
     lambda states: states - states.mean(0, keepdim=True) / 2,
-    lambda states: states * (1 + torch.arange(states.shape[1], device=states.device) / 9).view(-1, *[1] * (states.ndim - 2)),
+    lambda states: (states.transpose(1, -1) * torch.linspace(1, 2, states.shape[1]).to(states)).transpose(1, -1),
 )  # fmt: skip
 
 
