@@ -10,6 +10,7 @@ from rope_patch._patching import Ledger, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
 from rope_patch._rotary import merging, settings
+from rope_patch._rotary.linked import link
 from rope_patch._rotary.merging import KEYS, PARAMETERS, SCALING, THETA
 
 # The ids of the configs whose base constructor is running. What it assigns is no edit.
@@ -78,7 +79,12 @@ def _on_loading(from_dict: Function) -> Function:
             kwargs["text_config"] = {key: value for key, value in text.items() if key not in KEYS}
         result = from_dict(cls, merging.loaded(config_dict, releases.has_rope_parameters(cls)), **kwargs)
         for key, value in edits.items():
-            setattr(result[0] if isinstance(result, tuple) else result, key, value)
+            # Unlike an assigned dict, an argument is complete, so a missing type is refused at once.
+            setattr(
+                result[0] if isinstance(result, tuple) else result,
+                key,
+                value if key == THETA else merging.tidied(key, value),
+            )
         return result
 
     return load
@@ -108,6 +114,9 @@ def _on_assignment(set_attribute: Function) -> Function:
             return set_attribute(self, key, value)
         text = settings.text_config(self)
         changes = merging.assigned(vars(text), key, value, releases.has_rope_parameters(type(text)))
+        if (scaling_key := _scaling_key(text)) in changes:
+            # A new theta replaces the config's dict by a copy, and the user may still hold the original.
+            changes[scaling_key] = link(changes[scaling_key], vars(text).get(scaling_key) if key == THETA else value)
         vars(text).update(changes)
         if text is self:  # for whatever else transformers does on an assignment
             return set_attribute(self, key, changes.get(key, changes.get(PARAMETERS)))

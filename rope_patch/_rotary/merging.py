@@ -6,7 +6,16 @@ from typing import Any
 from rope_patch._errors import RopePatchError
 from rope_patch._reporting import notices
 from rope_patch._rotary.scaling import KEPT_KEYS
-from rope_patch._rotary.spelling import UNSCALED, by_layer_type, kind_of, say, tidied, value_of, with_known_keys
+from rope_patch._rotary.spelling import (
+    UNSCALED,
+    by_layer_type,
+    kind_of,
+    rope_type_for,
+    say,
+    tidied,
+    value_of,
+    with_known_keys,
+)
 
 THETA, SCALING, PARAMETERS = KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 # Where a config keeps that of its text model, or one that holds it.
@@ -69,7 +78,7 @@ def assigned(held: Mapping[str, Any], key: str, value: Any, modern: bool) -> Set
             changes[PARAMETERS] = {**now, **changes}
             notices.repaired("config_keys", "this transformers would ignore a config's new rope_theta. It counts.")
         return changes
-    new = tidied(key, value)
+    new = tidied(key, value, complete=False)
     flattens = (
         by_layer_type(now)
         and not by_layer_type(new)
@@ -79,7 +88,9 @@ def assigned(held: Mapping[str, Any], key: str, value: Any, modern: bool) -> Set
         return {PARAMETERS if modern else key: value}
     parameters = _rescaled(now, new or {"rope_type": "default"}, modern)
     if not modern:
-        return for_transformers_4(parameters) | ({PARAMETERS: None} if PARAMETERS in {*held, key} else {})
+        changes = for_transformers_4(parameters) | ({PARAMETERS: None} if PARAMETERS in {*held, key} else {})
+        # An assigned dict stays a dict, because the user may go on to fill it.
+        return changes | ({SCALING: changes[SCALING] or {"rope_type": "default"}} if isinstance(value, Mapping) else {})
     # A rope_theta that was assigned earlier must not go stale.
     return {PARAMETERS: parameters} | ({THETA: parameters[THETA]} if THETA in held and THETA in parameters else {})
 
@@ -115,7 +126,7 @@ def _typed(settings: Settings, modern: bool) -> Settings:
     """With a ``rope_type``, since not every family reads ``type``. On transformers 4, Phi-3 accepts no further key."""
     if by_layer_type(settings) or ("long_factor" in settings and not modern):
         return settings
-    return {**settings, "rope_type": "default" if kind_of(settings) == "mrope" else kind_of(settings)}
+    return {**settings, "rope_type": rope_type_for(kind_of(settings))}
 
 
 def for_transformers_4(parameters: Mapping[str, Any]) -> Settings:

@@ -26,6 +26,10 @@ def kind_of(settings: Mapping[str, Any] | None) -> str | None:
     return settings.get("rope_type") or settings.get("type") if settings else None
 
 
+def rope_type_for(kind: str | None) -> str | None:
+    return "default" if kind in UNSCALED else kind
+
+
 def by_layer_type(settings: Any) -> bool:
     """Whether these are several sets of settings, one for each type of layer."""
     return isinstance(settings, Mapping) and any(isinstance(value, Mapping) for value in settings.values())
@@ -66,19 +70,22 @@ def value_of(key: str, typed: Any) -> Any:
     return value
 
 
-def tidied(name: str, typed: Any) -> dict[str, Any] | None:
-    """The dict that a config keeps under `name`, which is ``rope_scaling`` or ``rope_parameters``."""
+def tidied(name: str, typed: Any, complete: bool = True) -> dict[str, Any] | None:
+    """Normalise the value of ``rope_scaling`` or ``rope_parameters``. Unless `complete`, its type may follow later."""
     if not typed:
         return None
     if not isinstance(typed, Mapping):
         raise _refusal(name, "a dict such as {'rope_type': 'yarn', 'factor': 4.0}", typed)
     if by_layer_type(typed):
-        return {key: tidied(name, each) if each and isinstance(each, Mapping) else each for key, each in typed.items()}
+        return {
+            key: tidied(name, layer, complete) if layer and isinstance(layer, Mapping) else layer
+            for key, layer in typed.items()
+        }
     settings = with_known_keys(typed, (*_NUMBERS, *_FLAGS, *_TYPES))
     settings = {key: value_of(key, value) for key, value in settings.items()}
     settings = {key: value for key, value in settings.items() if value or key not in (*_TYPES, *_LENGTHS)}
     kind, older, factor = kind_of(settings), settings.get("type"), settings.get("factor") or 1
-    if kind is None and factor != 1:
+    if kind is None and factor != 1 and complete:
         raise RopePatchError(
             f"The config's {name} has 'factor': {factor!r} but no 'rope_type', so it is not clear how to scale. Add "
             "one, such as 'yarn' or 'linear'."

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import pickle
 
 import pytest
 import torch
@@ -85,6 +86,59 @@ def test_arguments_and_assignments_count_and_survive_saving(checkpoint, tmp_path
         found = AutoConfig.from_pretrained(tmp_path)
         assert read_scaling(found) == read_scaling(right.config), case
         assert torch.equal(cos(found, rotary), cosines), case
+
+
+@pytest.mark.stacks
+@pytest.mark.parametrize("through_config", [False, True], ids=["own-variable", "through-config"])
+def test_an_assigned_dict_may_be_edited_or_filled_in_afterwards(checkpoint, tmp_path, through_config):
+    family, _, folder = checkpoint
+    right = tiny_model(family, rope_parameters={**YARN, "rope_theta": 500.0})
+    expected = cos(right.config, rotary_class(right))
+    rope_patch.apply(strict=True)
+    # What is assigned, and what is added to it afterwards.
+    for first, later in [
+        ({**YARN, "factor": 2.0}, {"factor": 4.0}),
+        ({}, YARN),
+        ({}, OLD_YARN),
+        ({"factor": 4.0}, YARN),
+        ({"rope_type": "yarn"}, YARN),
+        ({"rope_type": "default"}, YARN),
+        ({"type": "linear", "factor": 2.0}, OLD_YARN),
+    ]:
+        config, own = AutoConfig.from_pretrained(folder), dict(first)
+        config.rope_scaling = own
+        config.rope_theta = 500.0
+        assert own == first
+        (text_config(config).rope_scaling if through_config else own).update(later)
+        pickled = pickle.dumps(config)
+        assert b"rope_patch" not in pickled
+        config.save_pretrained(tmp_path)
+        for found in (config, copy.deepcopy(config), pickle.loads(pickled), AutoConfig.from_pretrained(tmp_path)):
+            assert torch.equal(cos(found, rotary_class(right)), expected), (first, later)
+
+
+@pytest.mark.stacks
+def test_one_dict_assigned_to_two_configs_leaves_each_its_theta():
+    configs, shared = (
+        [tiny_model("llama", rope_parameters={"rope_theta": theta}).config for theta in (1e2, 1e3)],
+        dict(YARN),
+    )
+    rope_patch.apply(strict=True)
+    for config in configs:
+        config.rope_scaling = shared
+    shared["factor"] = 8.0
+    found = [read_scaling(config).parameters for config in configs]
+    assert [(settings["rope_theta"], settings["factor"]) for settings in found] == [(1e2, 8.0), (1e3, 8.0)]
+
+
+def test_assigned_settings_by_layer_type_may_be_edited_afterwards():
+    rope_patch.apply(strict=True)
+    flat, layered = dict(YARN), {"full_attention": dict(YARN), "sliding_attention": {"rope_type": "default"}}
+    for assigned_dict, edited in ((flat, flat), (layered, layered["full_attention"])):
+        config = AutoConfig.for_model("gemma3_text")
+        config.rope_parameters = assigned_dict
+        edited["factor"] = 8.0
+        assert config.to_dict()["rope_parameters"]["full_attention"] == {**YARN, "factor": 8.0, "rope_theta": 1e6}
 
 
 def test_a_model_loaded_with_scaling_as_an_argument(checkpoint):
