@@ -53,7 +53,7 @@ def _collate_with_media(original: Function) -> Function:
     def collate(self: Any, examples: list[dict[str, Any]]) -> Any:
         if not processor.is_patched(self.processor):
             return original(self, examples)
-        normal = rows.normalise(examples)
+        normal = rows.normalise([rows.as_read_by(self, example) for example in examples])
         with processor.supplying(self.processor, videos.decode(self.processor, normal)):
             return original(self, [{key: row[key] for key in row if key != "image"} for row in normal])
 

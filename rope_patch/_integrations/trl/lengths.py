@@ -42,7 +42,7 @@ def _measure_batch(batch: Any, indices: list[int], features: Any, collator: Any,
 def _length(sample: rows.Row, collator: Any) -> int:
     from trl.data_utils import maybe_apply_chat_template
 
-    processor, row = collator.processor, rows.gather_media(sample)
+    processor, row = collator.processor, rows.gather_media(rows.as_read_by(collator, sample))
     rendered = maybe_apply_chat_template(row, processor)
     keys = ["text" if "messages" in row else collator.dataset_text_field]
     texts = [

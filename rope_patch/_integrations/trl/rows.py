@@ -1,6 +1,8 @@
-"""A dataset row's images and videos, wherever it keeps them, in the one form that every trainer takes."""
+"""Collects a dataset row's images and videos from its columns and messages, in the form that TRL's trainers take."""
 
+import inspect
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,27 +15,40 @@ KINDS = ("image", "video")
 MEDIA_COLUMNS = ("image", "images", "video", "videos")
 MESSAGE_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
 _SOURCE_KEYS = ("image", "video", "image_url", "url", "path", "base64")
+# The name or URL of a video file, or of one of its frames.
+_MEDIA_FILE = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi|flv|wmv|mpe?g|ogv|3gp|ts|gif|jpe?g|png|webp|bmp)($|\?)", re.I)
 
 
 def normalise(rows: Sequence[Row]) -> list[dict[str, Any]]:
-    """Copies in which `images` and `videos` list a row's media in order, and its messages have a part for each."""
+    """Return copies whose `images` and `videos` list the media in order, and whose messages have the placeholders."""
     columns = [column for column in ("images", "image") if column in rows[0]]
     if columns and any(row.get(columns[0]) is None for row in rows):
-        notices.repaired("text_only_rows", "some rows have None for their images. They are plain text.")
+        notices.repaired("text_only_rows", "some rows have None for their images, so they are trained as text only.")
     return [{**row, "images": list(map(picture, row["images"]))} for row in map(gather_media, rows)]
 
 
 def normalise_prompts(rows: Sequence[Row]) -> list[dict[str, Any]]:
-    """For a trainer that writes its own completions. Any other messages in a row are for its reward functions."""
+    """Normalise only the prompts, for a trainer that generates. Other messages are for its reward functions."""
     return normalise([{key: row[key] for key in ("prompt", *MEDIA_COLUMNS) if key in row} for row in rows])
 
 
+def as_read_by(collator: Any, row: Row) -> Row:
+    """Given both columns, TRL's later collators train on `image`. Its earlier ones, GRPO and RLOO take `images`."""
+    if row.get("images") is None or not (image := _listed(row.get("image"))):
+        return row
+    methods = (inspect.unwrap(method) for base in type(collator).__mro__ for method in vars(base).values())
+    reads_image = any("image" in method.__code__.co_consts for method in methods if inspect.isfunction(method))
+    # TRL would fail on an `image` column that only names the picture.
+    loadable = not isinstance(image[0], str) or os.path.isfile(image[0]) or re.match(r"(https?|data|file):", image[0])
+    return {**row, "images": image} if reads_image and loadable else row
+
+
 def gather_media(row: Row) -> dict[str, Any]:
-    """The same for one row, with nothing opened."""
+    """Normalise one row without opening any file."""
     media = {kind: in_columns(row, kind) for kind in KINDS}
-    result = {**row, **{key: _clean(row[key], any(media.values())) for key in _conversations(row)}}
+    result = {**row, **{key: _cleaned_messages(row[key], any(media.values())) for key in _conversations(row)}}
     key = next((key for key in MESSAGE_COLUMNS[:2] if key in _conversations(row)), None)
-    # Beside `messages`, TRL reads no other column of text.
+    # If there is a `messages` column, TRL reads no other text column.
     for other in set(_conversations(row)) - {key} if key != "messages" else ():
         if any(part.get("type") in KINDS for part in _parts(result[other])):
             raise RopePatchError(
@@ -41,12 +56,12 @@ def gather_media(row: Row) -> dict[str, Any]:
                 "'prompt'; trl.extract_prompt does that for a preference dataset that has none."
             )
     if key is not None:
-        media = {kind: _place(result[key], kind, media[kind]) for kind in reversed(KINDS)}
+        media = {kind: _match_placeholders(result[key], kind, media[kind]) for kind in reversed(KINDS)}
     return {**result, "images": media["image"], "videos": media["video"]}
 
 
 def kinds_in(row: Row) -> set[str]:
-    """Which of "image" and "video" a row holds, found without opening any."""
+    """Return which of "image" and "video" a row holds, without opening any file."""
     parts = (part for key in _conversations(row) for part in _parts(row[key]))
     return {_kind(part) for part in parts if _source(part) is not None}.intersection(KINDS).union(
         kind for kind in KINDS if in_columns(row, kind)
@@ -55,31 +70,42 @@ def kinds_in(row: Row) -> set[str]:
 
 def in_columns(row: Row, kind: str) -> list[Any]:
     items = _listed(row.get(f"{kind}s"))
-    if not items and (items := _listed(row.get(kind))) and kind == "video":
-        items = [row[kind]]  # a list there is one video's frames
+    # To TRL, an empty `images` list means a text-only row, whatever `image` holds.
+    if not items and (kind == "video" or row.get("images") is None):
+        items = _listed(row.get(kind))
+        if items and kind == "video":
+            items = [row[kind]]  # a list in the `video` column is one video's frames
     if kind == "video" and items and not _is_meant_for_the_model(row, items[0]):
         notices.say_once(
             "video_column",
             f"the video column is left out of the samples: it holds {items[0]!r:.80}. To train on videos, give their "
-            "files or frames, in rows whose 'prompt' or 'messages' is a list of messages.",
+            "files or frames, and put a {'type': 'video'} part into the row's 'prompt' or 'messages'.",
         )
         return []
     return items
 
 
 def _is_meant_for_the_model(row: Row, video: Any) -> bool:
-    """Datasets of captions or of single frames often have a column that only names the video they came from."""
+    """Many datasets have a column that only describes the video that a row came from, with an id, title or link."""
     if not _conversations(row) or isinstance(video, int | float):
         return False
     parts = (part for key in _conversations(row) for part in _parts(row[key]))
-    if not isinstance(video, str) or any(part.get("type") == "video" for part in parts):
+    if any(part.get("type") == "video" for part in parts):
         return True
-    return os.path.isfile(video) or (not in_columns(row, "image") and ("/" in video or "." in video))
+    first = video[0] if isinstance(video, list | tuple) and video else video
+    if isinstance(first, Mapping):
+        return "bytes" in first or "path" in first
+    if not isinstance(first, str):
+        return not isinstance(first, int | float)
+    if os.path.isfile(first.removeprefix("file://")):
+        return True
+    # Beside a picture, a file name says which video that frame was taken from.
+    return bool(_MEDIA_FILE.search(first)) and (first is not video or not in_columns(row, "image"))
 
 
-def _place(messages: list[dict[str, Any]], kind: str, given: list[Any]) -> list[Any]:
-    """Match the messages' parts of one kind with the column's items, and return the media in the parts' order."""
-    # TRL leaves what a tool returned where it is.
+def _match_placeholders(messages: list[dict[str, Any]], kind: str, given: list[Any]) -> list[Any]:
+    """Match the messages' placeholders of one kind with the column's items, and return the media in message order."""
+    # TRL leaves images that a tool returned inside their message.
     shown = [message for message in messages if kind == "video" or message.get("role") != "tool"]
     parts = [part for part in _parts(shown) if part.get("type") == kind]
     if not parts:
@@ -89,7 +115,7 @@ def _place(messages: list[dict[str, Any]], kind: str, given: list[Any]) -> list[
         return given
     sources = list(map(_source, parts))
     empty = sum(source is None for source in sources)
-    # A column may repeat what the messages hold. For images it is the column that TRL's older releases use.
+    # A column may repeat the media in the messages. For images, TRL's older releases then use the column.
     if len(given) == len(parts) and (empty or kind == "image"):
         sources = given
     elif empty == len(given) or (kind == "video" and not empty):
@@ -107,7 +133,7 @@ def _place(messages: list[dict[str, Any]], kind: str, given: list[Any]) -> list[
     return sources
 
 
-def _clean(messages: list[dict[str, Any]], as_parts: bool) -> list[dict[str, Any]]:
+def _cleaned_messages(messages: list[dict[str, Any]], as_parts: bool) -> list[dict[str, Any]]:
     as_parts = as_parts or any(_kind(part) in KINDS for part in _parts(messages))
     copies = [dict(message) for message in messages]
     for message in copies:
@@ -119,7 +145,7 @@ def _clean(messages: list[dict[str, Any]], as_parts: bool) -> list[dict[str, Any
 
 
 def _without_nones(part: Row) -> dict[str, Any]:
-    """Arrow gives each part every other part's keys, and Qwen's templates draw an image for any "image" key."""
+    """Arrow fills missing keys with None, and Qwen's templates write an image placeholder for any "image" key."""
     return {key: value for key, value in {**part, "type": _kind(part)}.items() if value is not None}
 
 
@@ -144,11 +170,11 @@ def _source(part: Row) -> Any:
 
 def _listed(value: Any) -> list[Any]:
     values = value if isinstance(value, list | tuple) else [value]
-    return [each for each in values if each is not None and not (isinstance(each, str | list) and not each)]
+    return [item for item in values if item is not None and not (isinstance(item, str | list) and not item)]
 
 
 def picture(source: Any) -> Any:
-    """What a processor takes. Arrow keeps a picture that is nested in a message or a video as its bytes or its path."""
+    """Return an image as a processor takes it. Arrow leaves one inside a message or a video as its bytes or path."""
     if isinstance(source, Mapping):
         from datasets import Image
 

@@ -191,7 +191,50 @@ def test_a_placeholder_too_many_never_passes_for_the_end_of_the_data():
         tiny_processor("qwen3_vl")(text=["<|image_pad|>", "<|image_pad|>"], images=[[PICTURE], None])
 
 
-@pytest.mark.parametrize("columns", [{"video": "dQw4"}, {"video": "gone.mp4", "image": PICTURE}, {"video": 7}])
+@pytest.mark.stacks
+@pytest.mark.parametrize("name", ["SFT", "DPO", "GRPO"])
+def test_with_both_image_columns_the_picture_is_the_one_that_trl_takes(name, tmp_path):
+    if name == "DPO" and not hasattr(
+        importlib.import_module("trl.trainer.dpo_trainer"), "DataCollatorForVisionPreference"
+    ):
+        pytest.skip("this release's DPO has no collator for images")
+    prompt = [{"role": "user", "content": "Why?"}]
+    text = {"SFT": {"completion": ANSWER}, "DPO": {"chosen": ANSWER, "rejected": QUESTION}, "GRPO": {}}[name]
+    dataset, grids = (
+        datasets.Dataset.from_list([{"prompt": prompt, **text, "image": PICTURE, "images": [WIDE]}] * 4),
+        [],
+    )
+
+    def stop_at_the_first_pass(module, args, kwargs):
+        grids.append(kwargs["grid_thw"][0].tolist())
+        raise InterruptedError
+
+    for _ in range(2):
+        trainer = runs.vision_trainer(name, runs.Rows("qwen3_vl", "lists"), tmp_path, dataset)
+        trainer.model.model.visual.register_forward_pre_hook(stop_at_the_first_pass, with_kwargs=True)
+        with pytest.raises(InterruptedError):
+            trainer.train()
+        rope_patch.apply()
+    assert grids[0] == grids[1]
+
+
+@pytest.mark.parametrize(
+    "video", ["AC/DC, live", "Lecture 1.2", "https://videos.invalid/watch?v=1", ["cats", "dogs"], [3, 9], {"id": "a.b"}]
+)
+def test_a_description_of_a_video_is_not_media_unless_a_placeholder_asks_for_it(video):
+    assert gather_media({"prompt": QUESTION, "video": video})["videos"] == []
+    assert gather_media({"prompt": QUESTION, "videos": [video]})["videos"] == []
+    assert gather_media({"prompt": say("user", {"type": "video"}, "Why?"), "video": video})["videos"] == [video]
+
+
+@pytest.mark.parametrize(("images", "expected"), [(None, [PICTURE]), ([], []), ([WIDE], [WIDE])])
+def test_the_image_column_only_stands_in_for_a_missing_list(images, expected):
+    assert gather_media({"prompt": QUESTION, "image": PICTURE, "images": images})["images"] == expected
+
+
+@pytest.mark.parametrize(
+    "columns", [{"video": "Intro to ML, pt. 2"}, {"video": "gone.mp4", "image": PICTURE}, {"video": 7}]
+)
 def test_a_column_that_only_names_a_video_trains_as_on_stock(columns, tmp_path, caplog):
     messages = runs.Rows("qwen3_vl", "lists").row(0, "messages")["messages"]
     dataset, losses = datasets.Dataset.from_list([{"messages": messages, **columns}]), []
