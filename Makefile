@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 # The longest first, since they run two at a time.
-STACKS := tf-5.5 tf-4.57 unsloth-2026.4 unsloth-2026.10 tf-5.17 unsloth-2025.8 torch-2.11 tf-5.3 peers deepspeed triton-3.3
+STACKS := tf-5.5 tf-4.57 unsloth-2026.4 unsloth-2026.10 tf-5.17 unsloth-2025.8 torch-2.11 tf-5.3 tf-5.10 peers deepspeed triton-3.3
 WORKERS := 2
 
 .PHONY: install demo test test-slow lint sweep test-videos test-stacks test-rest benchmark
@@ -63,6 +63,8 @@ PACKING_TESTS := $(foreach name,compile linear_attention other_markings packing 
 
 test-on-%: SELECTION = -m stacks
 test-on-tf-5.3: SELECTION = -m stacks tests/test_catalogue.py $(PACKING_TESTS)
+test-on-tf-5.10: SELECTION = tests/forward/test_other_markings.py tests/generation/test_guards.py \
+	tests/integrations/trl/test_media.py -k 'second_turn or keeps_its_state or both_image_columns'
 test-on-torch-2.11: SELECTION = tests/forward/test_compile.py -k real_operator
 test-on-triton-3.3: SELECTION = tests/ops/test_builds.py
 test-on-peers: SELECTION = tests/test_catalogue.py tests/integrations/peers

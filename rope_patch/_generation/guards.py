@@ -100,7 +100,7 @@ def _has_other_recurrent_layers(model: Any) -> bool:
 def _lost_in_chunks(mixin: type, model: Any, inputs: dict[str, Any], mask: Tensor | None) -> str | None:
     if inputs.get("inputs_embeds") is not None:
         return "inputs_embeds"
-    if any(releases.keeps_kernels_on_the_layer(frozenset(vars(mixer))) for mixer in _linear_attention(model)):
+    if any(map(releases.restarts_linear_attention, _linear_attention(model))):
         return "linear attention"
     if releases.chunks_keep_media(mixin):
         return None

@@ -1,5 +1,6 @@
 """All that differs between releases of transformers. Each difference is found by looking, never by version number."""
 
+import ast
 import functools
 import inspect
 import sys
@@ -11,8 +12,8 @@ import torch
 from torch import Tensor
 
 from rope_patch._batch.arguments import Arguments
-from rope_patch._models import Family
-from rope_patch._patching import origin, require
+from rope_patch._models import Family, source
+from rope_patch._patching import Unsupported, origin, require
 
 # Linear attention's padding mask comes from a function, or before 5.17 from a method of the text model.
 RECURRENT_MASK_FUNCTION, RECURRENT_MASK_METHOD = "create_recurrent_attention_mask", "_update_linear_attn_mask"
@@ -89,11 +90,26 @@ def looks_up_eager(table: Any) -> bool:
 
 
 def keeps_kernels_on_the_layer(names_in_forward: frozenset[str]) -> bool:
-    """Before 5.17, linear attention holds its convolution and recurrence as attributes, and takes no keywords.
-
-    Those releases also start from no state whenever a call has more than one token.
-    """
+    """Before 5.17, linear attention holds its convolution and recurrence as attributes, and takes no keywords."""
     return "chunk_gated_delta_rule" in names_in_forward
+
+
+def restarts_linear_attention(mixer: Any) -> bool:
+    """Before 5.7, a linear-attention layer ignores its cached state whenever a call has more than one token."""
+    return keeps_kernels_on_the_layer(frozenset(vars(mixer))) and not _passes_cached_state(type(mixer))
+
+
+@functools.lru_cache(64)
+def _passes_cached_state(mixer_class: Any) -> bool:
+    """Whether the chunked kernel is given an initial state. Source that cannot be read counts as a no."""
+    try:
+        calls = source.Forward(sys.modules[mixer_class.__module__], mixer_class.__name__).calls_to(
+            "chunk_gated_delta_rule"
+        )
+    except (Unsupported, OSError):
+        return False
+    states = [word.value for call in calls for word in call.keywords if word.arg == "initial_state"]
+    return bool(states) and not any(isinstance(state, ast.Constant) for state in states)
 
 
 def bound_kernel(function: Any, device: torch.device) -> Any:

@@ -86,7 +86,7 @@ def test_a_batched_second_turn_is_right_or_refused(family):
     rope_patch.apply(strict=True)
     _, *state = turn(model, None, torch.ones(2, 0, dtype=torch.long, device=DEVICE), [a, b])
     if RESTARTS_AFTER_A_CACHE:
-        with pytest.raises(rope_patch.RopePatchError, match=r"transformers 5\.17 or later"):
+        with pytest.raises(rope_patch.RopePatchError, match=r"transformers 5\.7 or later"):
             turn(model, *state, [c, d])
         return
     for tokens, logits in zip(([c, d], [e, e]), expected, strict=True):

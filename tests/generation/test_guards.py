@@ -57,11 +57,13 @@ def test_a_chunked_prefill_gives_what_a_whole_one_does(family):
 
 @pytest.mark.stacks
 @pytest.mark.parametrize("family", families("qwen3_5"))
-def test_linear_attention_keeps_its_state_over_a_chunked_prefill(family):
+def test_linear_attention_keeps_its_state_over_a_chunked_prefill(family, caplog):
     model = tiny_model(family, text_only=True).to(DEVICE)
     expected = logits(model, {"input_ids": IDS})
+    unpatched_is_right = torch.allclose(logits(model, {"input_ids": IDS}, prefill_chunk_size=5), expected, atol=1e-4)
     rope_patch.apply(strict=True)
     torch.testing.assert_close(logits(model, {"input_ids": IDS}, prefill_chunk_size=5), expected, rtol=0, atol=1e-4)
+    assert ("linear attention into chunks" not in caplog.text) == unpatched_is_right
 
 
 @pytest.mark.stacks

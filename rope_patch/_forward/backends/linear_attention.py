@@ -178,10 +178,10 @@ def into_shorter_rows(batch: Batch) -> TokenLayout | None:
 
 def _refuse_where_the_state_is_lost(model: Any) -> None:
     mixer = next(layer.linear_attn for layer in model.layers if hasattr(layer, "linear_attn"))
-    if releases.keeps_kernels_on_the_layer(frozenset(vars(mixer))):
+    if releases.restarts_linear_attention(mixer):
         raise RopePatchError(
             "This call adds several tokens to a cache, and this transformers would restart linear attention at them. "
-            "Feed them one at a time, start again with the whole conversation, or use transformers 5.17 or later."
+            "Feed them one at a time, start again with the whole conversation, or use transformers 5.7 or later."
         )
 
 
