@@ -16,7 +16,7 @@ from rope_patch._patching import Patch
 from rope_patch._patching.engine import Settings, engine
 from rope_patch._reporting import coverage, notices, optimisations, versions
 from rope_patch._reporting.report import Report
-from rope_patch._rotary.prepare import prepare_rotary
+from rope_patch._rotary import embedding
 from rope_patch._rotary.scaling import check_length
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
@@ -69,7 +69,7 @@ def apply(
     if model is not None:
         architectures.register_all(model)
         unsloth.correct_scaling(model, yarn=scaling is not None)
-        prepare_rotary(model, yarn=scaling is not None)
+        embedding.prepare(model, yarn=scaling is not None)
         unsloth.prepare(model)
         coverage.report_on(model)
     return status()

@@ -9,9 +9,20 @@ import numpy as np
 from torch import Tensor
 
 from rope_patch._batch.arguments import tokens_of
-from rope_patch._batch.audio import QWEN2_5_AUDIO, QWEN3_AUDIO
 from rope_patch._batch.host import Array, to_host
-from rope_patch._batch.media import ALL_MODALITIES, AUDIO, IMAGE, MODALITIES, Blocks, Modality, Scheme, blocks_of, take
+from rope_patch._batch.media import (
+    ALL_MODALITIES,
+    AUDIO,
+    IMAGE,
+    MODALITIES,
+    QWEN2_5_AUDIO,
+    QWEN3_AUDIO,
+    Blocks,
+    Modality,
+    Scheme,
+    blocks_of,
+    take,
+)
 from rope_patch._batch.slots import Tokens, check_pixels, runs, try_to_place
 from rope_patch._errors import RopePatchError
 

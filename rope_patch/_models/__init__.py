@@ -4,11 +4,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from rope_patch._errors import RopePatchError
+from rope_patch._models.builtin import TEXT_FAMILIES, VISION_FAMILIES
 from rope_patch._models.family import Family, modeling
 from rope_patch._models.media import MediaSpec
 from rope_patch._models.sweep import PACK_BY_MASKS, PROVED
-from rope_patch._models.text import TEXT_FAMILIES
-from rope_patch._models.vision import VISION_FAMILIES
 
 __all__ = ["FAMILIES", "FOUND", "PACK_BY_MASKS", "PROVED", "Family", "MediaSpec", "modeling"]
 

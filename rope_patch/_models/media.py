@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from rope_patch._batch.audio import Audio
-from rope_patch._batch.media import AUDIO, Modality, Scheme
+from rope_patch._batch.media import AUDIO, Audio, Modality, Scheme
 
 AUDIO_KEYS = ("audio_token_id", "audio_start_token_id", "audio_end_token_id")
 

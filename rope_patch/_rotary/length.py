@@ -1,38 +1,32 @@
-"""`max_seq_length` against what a config covers: a warning, or YaRN where the user asks for it."""
+"""Warns if `max_seq_length` exceeds the context length of a config, or sets YaRN if the user asks for it."""
 
 import copy
 import weakref
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from rope_patch._errors import RopePatchError
-from rope_patch._models import Family, all_families
-from rope_patch._patching import Ledger, require
+from rope_patch._models import all_families
 from rope_patch._patching.engine import engine
-from rope_patch._patching.ledger import Function
 from rope_patch._reporting import notices
 from rope_patch._rotary.scaling import Scaling
 from rope_patch._rotary.settings import read_scaling, text_config, write_scaling
 
 # The text models that have been given YaRN.
-_extended: "weakref.WeakSet[Any]" = weakref.WeakSet()
+extended_models: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
-    """Reach the models that `apply` was not handed."""
-
-    def build(forward: Function) -> Function:
-        def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling():
-                warn_if_uncovered(self.config)
-            return forward(self, *args, **kwargs)
-
-        return checked
-
-    ledger.wrap(require(module, family.class_name(family.rotary)), "forward", build)
-    ledger.on_undo(_extended.clear)
+def cover_max_seq_length(model: torch.nn.Module, *, yarn: bool) -> None:
+    if (length := engine.settings.max_seq_length) is None:
+        return
+    decoders = text_models(model)
+    if yarn and not decoders:
+        raise RopePatchError(f"scaling= needs a model of a known family, and {type(model).__name__} holds none.")
+    for decoder in decoders:
+        if yarn:
+            set_yarn(decoder, length)
+        warn_if_uncovered(decoder.config)
 
 
 def text_models(model: torch.nn.Module) -> list[Any]:
@@ -46,7 +40,7 @@ def warn_if_uncovered(config: Any) -> None:
         return
     if length > text_config(config).max_position_embeddings and length > (now := read_scaling(config)).covered_length:
         advice = yarn_advice(now, length)
-        if any(read_scaling(each.config).covered_length >= length for each in _extended):
+        if any(read_scaling(model.config).covered_length >= length for model in extended_models):
             advice = "YaRN was set on another model only. If this one is its reference or teacher, give it the same."
         notices.say_once(
             "max_seq_length",
@@ -77,18 +71,18 @@ def set_yarn(text_model: Any, length: int) -> None:
             "again afterwards. Use a checkpoint that was made for long context."
         )
     write_scaling(text_model.config, yarn)
-    _extended.add(text_model)
+    extended_models.add(text_model)
     for module in text_model.modules():
-        # Unsloth's has no config, and its tables follow the model's.
+        # Unsloth's embedding has no config; its tables follow the text model's.
         config = vars(module).get("config") if type(module) is type(text_model.rotary_emb) else None
         if config is text_model.config or (config is not None and module is text_model.rotary_emb):
             rebuild(module, text_model.config)
-        elif config is not None:  # on transformers 4, that of Gemma 3's sliding layers, which cover any length
+        elif config is not None:  # Gemma 3's sliding-window embedding on transformers 4, which covers any length
             config.max_position_embeddings = length
 
 
 def _can_be_saved(config: Any, scaling: Scaling) -> bool:
-    """Phi-3's config, for one, takes "yarn" for an old name of longrope."""
+    """Whether the scaling survives saving and loading. Phi-3's config reads "yarn" as an old name for longrope."""
     write_scaling(probe := copy.deepcopy(config), scaling)
     try:
         return read_scaling(type(probe).from_dict(probe.to_dict())).kind == scaling.kind

@@ -18,8 +18,8 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 def kernels_serve(cos: torch.Tensor, sin: torch.Tensor, *tensors: torch.Tensor) -> bool:
     """Whether a kernel can take this call.
 
-    Tracers get the PyTorch maths, which Inductor fuses with its neighbours. So do tensor subclasses such as DTensor,
-    float64, and tables that are being trained.
+    Tracers get the PyTorch maths, which Inductor fuses with adjacent operations. So do tensor subclasses such as
+    DTensor, float64, and tables that are being trained.
     """
     if torch.compiler.is_compiling() or not availability.use_triton(cos) or cos.requires_grad or sin.requires_grad:
         return False
@@ -50,3 +50,17 @@ def _autograd() -> Any:
         return importlib.import_module("rope_patch.ops._autograd")
     except Exception as error:
         raise KernelBuildError from error
+
+
+def promoted(q: torch.Tensor, k: torch.Tensor, *factors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Cast q and k to the dtype that multiplying by `factors` gives in PyTorch. A kernel writes the dtype it reads."""
+    dtype = q.dtype
+    others = [tensor.dtype for tensor in (k, *factors) if tensor.dtype != dtype]
+    if not others:
+        return q, k
+    # Under autocast, transformers widens to the fp32 table only for attention to round the result straight back.
+    kind = q.device.type
+    if k.dtype == dtype and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == dtype:
+        return q, k
+    dtype = functools.reduce(torch.promote_types, others, dtype)
+    return q.to(dtype), k.to(dtype)

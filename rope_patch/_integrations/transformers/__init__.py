@@ -10,7 +10,7 @@ from rope_patch._integrations.transformers.rotary import functions, fusion
 from rope_patch._integrations.transformers.vision import indices, model, processor, tower
 from rope_patch._models import Family, trial, with_vision
 from rope_patch._patching import Function, Patch
-from rope_patch._rotary import agreement, config_keys, dynamic, length, precision
+from rope_patch._rotary import config_keys, embedding
 
 _ALL_MODELS = "transformers.modeling_utils"
 
@@ -20,10 +20,10 @@ _FOR_EACH_FAMILY: tuple[tuple[str, str, Function | None, tuple[str, ...]], ...] 
     ("qk_norm_rope", "qk_norm", fusion.install, ()),
     ("vision_rope", "vision_attention", functions.install_vision, ()),
     ("config_keys", "rotary", config_keys.install_check, ()),
-    ("dynamic_ntk", "rotary", dynamic.install, ()),
-    ("fp32_frequencies", "rotary", precision.install, ()),
-    ("config_frequencies", "rotary", agreement.install, ()),
-    ("length_warning", "rotary", length.install, ()),
+    ("dynamic_ntk", "rotary", partial(embedding.install, embedding.DYNAMIC_NTK), ()),
+    ("fp32_frequencies", "rotary", partial(embedding.install, embedding.FP32), ()),
+    ("config_frequencies", "rotary", partial(embedding.install, embedding.CONFIG), ()),
+    ("length_warning", "rotary", partial(embedding.install, embedding.LENGTH), ()),
     ("packing", "packs_by_masks", text_model.install, ()),
     ("varlen_packing", "attention", text_model.check_varlen, ("packing",)),
     ("varlen_padding", "attention", text_model.check_varlen, ("packing",)),

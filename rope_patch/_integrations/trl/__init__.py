@@ -5,7 +5,7 @@ from functools import partial
 from types import ModuleType
 
 from rope_patch._integrations.trl import collators, grpo, ignored, regrouping, savings, scaling, vllm
-from rope_patch._integrations.trl.copies import replaced_by_unsloth
+from rope_patch._integrations.trl.models import replaced_by_unsloth
 from rope_patch._models import Family, third_party, with_vision
 from rope_patch._patching import Ledger, Patch, require
 

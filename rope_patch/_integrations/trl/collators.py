@@ -9,9 +9,9 @@ from typing import Any
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations.transformers.vision import processor
 from rope_patch._integrations.trl import packing, rows, scan, videos
-from rope_patch._integrations.trl.copies import replaced_by_unsloth
+from rope_patch._integrations.trl.models import replaced_by_unsloth
 from rope_patch._models import FAMILIES, with_vision
-from rope_patch._patching import Ledger, parameter_names, require
+from rope_patch._patching import Ledger, argument_binder, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
 from rope_patch._reporting import notices
@@ -61,10 +61,10 @@ def _collate_with_media(original: Function) -> Function:
 
 
 def _init_for_media(name: str, has_collator: bool, original: Function) -> Function:
-    names = parameter_names(original, "model", "args", "train_dataset", "data_collator", "processing_class")
+    bind = argument_binder(original, "model", "args", "train_dataset", "data_collator", "processing_class")
 
     def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        given = dict(zip(names, args, strict=False), **kwargs)
+        given = bind(args, kwargs)
         dataset, settings = given.get("train_dataset"), given.get("args")
         first: rows.Row = next(iter(given["train_dataset"]), {}) if _is_left_to_trl(given) else {}
         noticed = "image" in first or "images" in first

@@ -1,5 +1,6 @@
-"""What the trainers' patches ask of a model, whatever wraps it."""
+"""What the trainers' patches ask about a trainer class or a model, whatever wraps it."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -34,3 +35,9 @@ def unsaved_yarn(model: torch.nn.Module) -> Scaling | None:
     except (OSError, ValueError):
         return scaling
     return None if str(settings.read_scaling(saved)) == str(scaling) else scaling
+
+
+def replaced_by_unsloth(trainer: str, module: ModuleType | None) -> str | None:
+    """Unsloth replaces TRL's trainers by rewritten copies, which prepare their data in their own way."""
+    name = getattr(getattr(module, trainer, None), "__name__", "")
+    return "Unsloth has its own copy of this trainer" if name.startswith("Unsloth") else None

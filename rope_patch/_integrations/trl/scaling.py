@@ -1,5 +1,7 @@
 """One scaling for a whole run. A trainer loads its other models from the checkpoint, which has the old one."""
 
+import contextlib
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -8,7 +10,6 @@ import torch
 from rope_patch._integrations.trl import vllm
 from rope_patch._integrations.trl.models import checkpoint_of, unsaved_yarn
 from rope_patch._patching import Ledger, require
-from rope_patch._patching.ledger import Function
 from rope_patch._reporting import notices
 from rope_patch._rotary import length, settings
 
@@ -16,48 +17,42 @@ from rope_patch._rotary import length, settings
 def install(module: ModuleType, ledger: Ledger) -> None:
     """Reaches every trainer, also where the scaling was set after the trainer was built."""
     for method in ("train", "evaluate"):
-        ledger.wrap(require(module, "Trainer"), method, _align_first)
+        ledger.around(require(module, "Trainer"), method, _align_before)
 
 
 def install_trainer(name: str, module: ModuleType, ledger: Ledger) -> None:
     trainer = require(module, name)
-    ledger.wrap(trainer, "__init__", _build_aligned)
+    ledger.around(trainer, "__init__", _align_once_built)
     if hasattr(trainer, "_precompute_ref_logps"):
-        ledger.wrap(trainer, "_precompute_ref_logps", _precompute_aligned)
+        ledger.around(trainer, "_precompute_ref_logps", _align_before_precomputing)
 
 
 def install_adapters(module: ModuleType, ledger: Ledger) -> None:
-    ledger.wrap(require(module, "PeftModel"), "save_pretrained", _say_how_to_load)
+    ledger.around(require(module, "PeftModel"), "save_pretrained", _say_how_to_load)
 
 
-def _align_first(original: Function) -> Function:
-    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _align_reference(self)
-        vllm.check(self)
-        return original(self, *args, **kwargs)
-
-    return run
+@contextlib.contextmanager
+def _align_before(trainer: Any, arguments: dict[str, Any]) -> Iterator[None]:
+    _align_reference(trainer)
+    vllm.check(trainer)
+    yield
 
 
-def _build_aligned(original: Function) -> Function:
-    def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        with vllm.building(self):
-            original(self, *args, **kwargs)
-        _align_reference(self)
-        vllm.check(self)
-
-    return init
+@contextlib.contextmanager
+def _align_once_built(trainer: Any, arguments: dict[str, Any]) -> Iterator[None]:
+    with vllm.building(trainer):
+        yield
+    _align_reference(trainer)
+    vllm.check(trainer)
 
 
-def _precompute_aligned(original: Function) -> Function:
-    def precompute(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _align_reference(self)
-        # TRL caches these log-probs under a hash of the weights, which a scaling leaves as they were.
-        if (weights := getattr(self, "_precompute_model_hash", None)) and (yarn := unsaved_yarn(self.model)):
-            self._precompute_model_hash = f"{weights.partition(' ')[0]} {yarn}"
-        return original(self, *args, **kwargs)
-
-    return precompute
+@contextlib.contextmanager
+def _align_before_precomputing(trainer: Any, arguments: dict[str, Any]) -> Iterator[None]:
+    _align_reference(trainer)
+    # TRL caches these log-probs under a hash of the weights, which a scaling does not change.
+    if (weights := getattr(trainer, "_precompute_model_hash", None)) and (yarn := unsaved_yarn(trainer.model)):
+        trainer._precompute_model_hash = f"{weights.partition(' ')[0]} {yarn}"
+    yield
 
 
 def _align_reference(trainer: Any) -> None:
@@ -83,15 +78,13 @@ def _align_reference(trainer: Any) -> None:
             )
 
 
-def _say_how_to_load(original: Function) -> Function:
-    def save_pretrained(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if yarn := unsaved_yarn(self):
-            notices.say_once(
-                "adapter_scaling",
-                f"an adapter is saved without its base model's scaling, {yarn}. After loading both, call "
-                f'rope_patch.apply(model, max_seq_length={yarn.covered_length}, scaling="yarn"). Or save model.config '
-                "to a folder of its own now, and pass it to the base model's from_pretrained as config=.",
-            )
-        return original(self, *args, **kwargs)
-
-    return save_pretrained
+@contextlib.contextmanager
+def _say_how_to_load(model: Any, arguments: dict[str, Any]) -> Iterator[None]:
+    if yarn := unsaved_yarn(model):
+        notices.say_once(
+            "adapter_scaling",
+            f"an adapter is saved without its base model's scaling, {yarn}. After loading both, call "
+            f'rope_patch.apply(model, max_seq_length={yarn.covered_length}, scaling="yarn"). Or save model.config '
+            "to a folder of its own now, and pass it to the base model's from_pretrained as config=.",
+        )
+    yield

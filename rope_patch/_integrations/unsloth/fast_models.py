@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -13,9 +13,10 @@ from rope_patch._errors import RopePatchError
 from rope_patch._integrations.unsloth import loading, tables
 from rope_patch._integrations.unsloth.takeover import has_taken_over
 from rope_patch._models import Family
-from rope_patch._patching import Ledger, NotNeeded, parameter_names, require
+from rope_patch._patching import Ledger, NotNeeded, argument_binder, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
+from rope_patch._patching.patch import Binder
 from rope_patch._reporting import notices
 from rope_patch._rotary.length import text_models, warn_if_uncovered
 from rope_patch._rotary.scaling import LONGEST, check_length
@@ -23,6 +24,7 @@ from rope_patch._rotary.settings import read_scaling
 
 # Unsloth's decode step wants this many rows beyond the length of its key cache.
 _DECODE_SLACK = 2
+_INPUTS = ("input_ids", "position_ids", "past_key_values")
 
 
 def install_shared(llama: ModuleType, ledger: Ledger) -> None:
@@ -41,7 +43,7 @@ def install_family(family: Family, module: ModuleType, ledger: Ledger) -> None:
         raise NotNeeded("FastLanguageModel has loaded no such model")
     ledger.wrap(causal_lm, "forward", _before_decoding)
     # Not `forward`, which Unsloth recognises by identity.
-    bind = _binder(decoder.forward)
+    bind = argument_binder(decoder.forward, *_INPUTS)
     ledger.wrap(decoder, "__call__", lambda call: _before_layers(call, bind))
 
 
@@ -88,14 +90,6 @@ def _replay_fixed_tables_only(decode_step: Function) -> Function:
     return step
 
 
-Binder = Callable[[tuple[Any, ...], Mapping[str, Any]], dict[str, Any]]
-
-
-def _binder(forward: Function) -> Binder:
-    names = parameter_names(forward, "input_ids", "position_ids", "past_key_values")
-    return lambda args, kwargs: {**dict(zip(names, args, strict=False)), **kwargs}
-
-
 def _before_layers(call: Function, bind: Binder) -> Function:
     def prepared(self: Any, *args: Any, **kwargs: Any) -> Any:
         _prepare(self, bind(args, kwargs))
@@ -105,7 +99,7 @@ def _before_layers(call: Function, bind: Binder) -> Function:
 
 
 def _before_decoding(forward: Function) -> Function:
-    bind = _binder(forward)
+    bind = argument_binder(forward, *_INPUTS)
 
     def prepared(self: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = bind(args, kwargs)

@@ -14,7 +14,7 @@ from rope_patch._errors import RopePatchError
 from rope_patch._forward import context
 from rope_patch._integrations.transformers.vision import processor
 from rope_patch._integrations.trl import grpo, rows
-from rope_patch._integrations.trl.copies import replaced_by_unsloth
+from rope_patch._integrations.trl.models import replaced_by_unsloth
 from rope_patch._patching import Ledger, NotNeeded
 from rope_patch._patching.ledger import Function
 from rope_patch._reporting import notices

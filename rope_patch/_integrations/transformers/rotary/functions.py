@@ -17,7 +17,6 @@ from rope_patch._models.releases import SECTIONED_ROPE
 from rope_patch._patching import Ledger
 from rope_patch._patching.ledger import Function
 from rope_patch.ops import _checks, _dispatch, _reference
-from rope_patch.ops._dtypes import in_stock_dtype
 
 TEXT = "apply_rotary_pos_emb"
 LATENT = "apply_rotary_pos_emb_interleave"
@@ -51,7 +50,7 @@ def text_rope(original: Function, rotation: probes.Rotation, refuses: bool) -> F
         q, k, cos, sin, heads_first = call
         if not _kernel_takes(q, k, cos, sin, rotation, heads_first, refuses):
             return original(*args, **kwargs)
-        q, k = in_stock_dtype(q, k, cos) if rotation.promotes else (q, k)
+        q, k = _dispatch.promoted(q, k, cos) if rotation.promotes else (q, k)
         tables = rotation.table(cos), rotation.table(sin)
         rotated = _dispatch.run(_reference.rope, True, q, k, *tables, heads_first, rotation.interleaved)
         return rotated[0] if rotation.single else rotated
@@ -76,7 +75,7 @@ def sectioned_rope(original: Function, refuses: bool = True) -> Function:
         plain = not (args or kwargs) and cos.ndim == 4 and sin.ndim == 4
         if plain and _kernel_takes(q, k, cos[0], sin[0], refuses=refuses):
             merged = (_merge_sections(cos, mrope_section), _merge_sections(sin, mrope_section))
-            return _rope_kernel(*in_stock_dtype(q, k, cos), *merged, heads_first=True)
+            return _rope_kernel(*_dispatch.promoted(q, k, cos), *merged, heads_first=True)
         return original(q, k, cos, sin, mrope_section, *args, **kwargs)
 
     return rotate
@@ -100,7 +99,7 @@ def _latent_rope(original: Function, refuses: bool) -> Function:
 
     def rotate(q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
         if not (args or kwargs) and _kernel_takes(q, k, cos, sin, refuses=refuses) and k.shape[1] == 1:
-            q, k = (x.transpose(1, 2) for x in in_stock_dtype(q, k, cos))
+            q, k = (x.transpose(1, 2) for x in _dispatch.promoted(q, k, cos))
             no_key_or_value = k.new_empty(*k.shape[:3], 0)
             q_out, k_out, _ = _dispatch.run(_reference.mla_rope, True, q, no_key_or_value, k, cos, sin, True)
             return q_out.transpose(1, 2), k_out.transpose(1, 2)

@@ -23,7 +23,6 @@ from rope_patch._patching import Ledger, NotNeeded, Unsupported, UpstreamChanged
 from rope_patch._patching.ledger import Function
 from rope_patch._patching.views import LayerView, View
 from rope_patch.ops import _checks, _dispatch, _reference
-from rope_patch.ops._dtypes import in_stock_dtype
 
 # Other libraries' rotations that have been taught to finish a `Deferred`.
 also_takes_deferred: set[Function] = set()
@@ -55,7 +54,7 @@ class Deferred:
         q, k, _, sin, heads_first = call
         weights = (self._take(q),) * 2 if rotation.single else (self._take(q), self._take(k))
         factors = (*(weights if self.maths.promotes else ()), *((self.cos,) if rotation.promotes else ()))
-        q, k = in_stock_dtype(q, k, *factors)
+        q, k = _dispatch.promoted(q, k, *factors)
         check_fit(q, k, self.cos, sin, rotation, heads_first)
         _checks.norm(q, *weights, self.maths.eps)
         arguments = (q, k, *weights, rotation.table(self.cos), rotation.table(sin), *self.maths[:2], heads_first)

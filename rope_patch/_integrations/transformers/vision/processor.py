@@ -12,7 +12,7 @@ import torch
 from rope_patch._batch.media import IMAGE, MODALITIES
 from rope_patch._errors import RopePatchError
 from rope_patch._models import Family
-from rope_patch._patching import Ledger, Patch, parameter_names, require
+from rope_patch._patching import Ledger, Patch, argument_binder, parameter_names, require
 from rope_patch._patching.ledger import Function
 from rope_patch._reporting import notices
 
@@ -59,10 +59,10 @@ def _install(class_name: str, module: ModuleType, ledger: Ledger) -> None:
 
 
 def _accept_rows_without_images(original: Function) -> Function:
-    names = parameter_names(original, "images", "text")
+    bind = argument_binder(original, "images", "text")
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        inputs = dict(zip(names, args, strict=False), **kwargs)
+        inputs = bind(args, kwargs)
         rows = inputs.get("images")
         if not isinstance(rows, list | tuple) or not any(map(_holds_nothing, rows)):
             return original(self, *args, **kwargs)
@@ -81,12 +81,12 @@ def _accept_rows_without_images(original: Function) -> Function:
 
 
 def _match_placeholders(original: Function) -> Function:
-    names = parameter_names(original, "text", "videos")
+    bind = argument_binder(original, "text", "videos")
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         owner, clips = _supply.get()
         if owner is self and clips:
-            kwargs = dict(zip(names, args, strict=False), **kwargs)
+            kwargs = bind(args, kwargs)
             args, kwargs = (), {**kwargs, **_videos_for(kwargs.get("text") or "", self.video_token, clips)}
         try:
             return original(self, *args, **kwargs)

@@ -1,14 +1,25 @@
-"""The families with a vision tower and M-RoPE."""
+"""The built-in families: text models, and models with a vision tower and M-RoPE."""
 
 from dataclasses import replace
 
-from rope_patch._batch.audio import QWEN2_5_AUDIO, QWEN3_AUDIO
-from rope_patch._models.family import Family
+from rope_patch._batch.media import QWEN2_5_AUDIO, QWEN3_AUDIO
+from rope_patch._models.family import Family, modeling
 from rope_patch._models.media import MediaSpec
-from rope_patch._models.text import LLAMA
+
+_LLAMA = Family("llama", "Llama", modeling("llama"))
+_QWEN3 = replace(_LLAMA.sibling("qwen3", "Qwen3"), qk_norm=True)
+
+TEXT_FAMILIES = (
+    _LLAMA,
+    _LLAMA.sibling("mistral", "Mistral"),
+    _LLAMA.sibling("qwen2", "Qwen2"),
+    _QWEN3,
+    _QWEN3.sibling("qwen3_moe", "Qwen3Moe"),
+    replace(_LLAMA.sibling("deepseek_v3", "DeepseekV3"), latent_attention=True),
+)
 
 _QWEN2_5_VL = replace(
-    LLAMA.sibling("qwen2_5_vl", "Qwen2_5_VL"),
+    _LLAMA.sibling("qwen2_5_vl", "Qwen2_5_VL"),
     text_model="{}TextModel",
     multimodal_model="{}Model",
     vision_tower="Qwen2_5_VisionTransformerPretrainedModel",
@@ -16,7 +27,7 @@ _QWEN2_5_VL = replace(
     media=MediaSpec(("Qwen2_5_VLProcessor", "qwen2_5_vl"), "seconds"),
 )
 _QWEN3_VL = replace(
-    LLAMA.sibling("qwen3_vl", "Qwen3VL"),
+    _LLAMA.sibling("qwen3_vl", "Qwen3VL"),
     attention="{}TextAttention",
     rotary="{}TextRotaryEmbedding",
     text_model="{}TextModel",
@@ -27,10 +38,10 @@ _QWEN3_VL = replace(
 )
 _QWEN3_5 = replace(_QWEN3_VL.sibling("qwen3_5", "Qwen3_5"), attention="{}Attention", linear_attention="{}GatedDeltaNet")
 
-_OFFERED = replace(_QWEN3_VL, source="sweep", qk_norm=False)
+_SWEPT = replace(_QWEN3_VL, source="sweep", qk_norm=False)
 # Its sparse indexer picks keys across the whole row.
 _QWEN4 = replace(
-    _OFFERED.sibling("qwen4", "Qwen4"), qk_norm=True, linear_attention="{}TextGatedDeltaNet", packs_by_masks=False
+    _SWEPT.sibling("qwen4", "Qwen4"), qk_norm=True, linear_attention="{}TextGatedDeltaNet", packs_by_masks=False
 )
 _GLM4V_MEDIA = MediaSpec(
     ("Glm4vProcessor", "glm4v"),
@@ -38,10 +49,10 @@ _GLM4V_MEDIA = MediaSpec(
     token_keys=("image_token_id", "video_token_id", "image_start_token_id", "image_end_token_id"),
     video_marker_keys=("video_start_token_id", "video_end_token_id"),
 )
-_GLM4V = replace(_OFFERED.sibling("glm4v", "Glm4v"), media=_GLM4V_MEDIA)
+_GLM4V = replace(_SWEPT.sibling("glm4v", "Glm4v"), media=_GLM4V_MEDIA)
 _GLM46V = replace(_GLM4V, media=replace(_GLM4V_MEDIA, processor=("Glm46VProcessor", "glm46v")))
 _THINKER = replace(
-    _OFFERED,
+    _SWEPT,
     text_model="{}ThinkerTextModel",
     multimodal_model="{}ThinkerModel",
     generation_model="{}ThinkerForConditionalGeneration",
@@ -49,7 +60,7 @@ _THINKER = replace(
 )
 
 
-def _around(family: Family, name: str, prefix: str) -> Family:
+def _wrapping(family: Family, name: str, prefix: str) -> Family:
     """A model that holds this family's tower and text model, which get their patches under that name."""
     own = replace(family.sibling(name, prefix), source="sweep", packs_by_masks=False, qk_norm=False)
     return replace(own, attention=None, rotary=None, vision_attention=None)
@@ -72,7 +83,7 @@ VISION_FAMILIES = (
     _QWEN4.sibling("qwen4_exp", "Qwen4Exp"),
     _GLM4V,
     _GLM4V.sibling("glm4v_moe", "Glm4vMoe"),
-    _around(_GLM46V, "glm46v", "Glm46V"),
+    _wrapping(_GLM46V, "glm46v", "Glm46V"),
     _GLM46V.sibling("glm_ocr", "GlmOcr"),
     replace(
         _THINKER.sibling("qwen2_5_omni", "Qwen2_5Omni"),
@@ -87,9 +98,9 @@ VISION_FAMILIES = (
         qk_norm=True,
         media=MediaSpec(("Qwen3OmniMoeProcessor", "qwen3_omni_moe"), "seconds", audio=QWEN3_AUDIO),
     ),
-    _around(_QWEN3_VL, "cosmos3_omni", "Cosmos3Omni"),
+    _wrapping(_QWEN3_VL, "cosmos3_omni", "Cosmos3Omni"),
     replace(
-        _OFFERED.sibling("cosmos3_edge", "Cosmos3Edge"),
+        _SWEPT.sibling("cosmos3_edge", "Cosmos3Edge"),
         media=MediaSpec(
             ("Cosmos3EdgeProcessor", "cosmos3_edge"),
             "timestamps",
@@ -97,7 +108,7 @@ VISION_FAMILIES = (
         ),
     ),
     replace(
-        _OFFERED.sibling("cohere_compass", "CohereCompass"),
+        _SWEPT.sibling("cohere_compass", "CohereCompass"),
         attention="{}Attention",
         rotary="{}RotaryEmbedding",
         media=MediaSpec(("CohereCompassProcessor", "cohere_compass"), "timestamps"),
