@@ -1,4 +1,4 @@
-"""Images, videos and audio as a batch holds them: a grid each, and one run of pixel rows for them all."""
+"""How a batch holds images, videos and audio: a grid for each item, and one tensor of pixel rows for all of them."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from rope_patch._batch.host import Array
 from rope_patch._errors import RopePatchError
 from rope_patch._rotary.scaling import LONGEST
 
-# The seconds from one frame of a grid to the next, as Qwen2.5-VL and as the Omni families call them.
+# The seconds from one frame of a grid to the next, as Qwen2.5-VL and the Omni families name that argument.
 SECONDS, CLOCK_SECONDS = "second_per_grid_ts", "video_second_per_grid"
 
 
@@ -31,9 +31,9 @@ class Modality(NamedTuple):
 
 IMAGE = Modality("image", 1, "pixel_values", "image_grid_thw")
 VIDEO = Modality("video", 2, "pixel_values_videos", "video_grid_thw", (SECONDS, CLOCK_SECONDS))
-# A spectrogram's mask says how long it is, as a grid does. Both are padded, and have one row for each audio.
+# A spectrogram's mask gives its length, so it serves as its grid. Both are padded, with one row for each clip.
 AUDIO = Modality("audio", 3, "input_features", "feature_attention_mask", ("audio_feature_lengths",))
-# What the vision tower takes; and all, in the order in which the towers run.
+# The vision tower's modalities, and then all modalities in the order in which their encoders run.
 MODALITIES = (IMAGE, VIDEO)
 ALL_MODALITIES = (AUDIO, *MODALITIES)
 
@@ -50,10 +50,12 @@ def tokens_by_windows(frames: Array, window: int) -> Array:
 
 
 class Audio(NamedTuple):
+    """How a family turns audio into tokens, and which positions it gives to a video's audio track."""
+
     tokens_for: Callable[[Array, int], Array]
     # Whether a frame's time, and so every position after it, may be a fraction.
     fractional: bool = False
-    # Whether the two markers on either side of a video with sound take one position between them.
+    # Whether the vision and audio markers around a video with sound share one position.
     markers_share: bool = False
     # From the config.
     token: int = -1
@@ -67,7 +69,7 @@ QWEN3_AUDIO = Audio(tokens_by_windows, fractional=True)
 
 
 class Scheme(NamedTuple):
-    """How a model turns a grid into tokens."""
+    """A model's placeholder and marker tokens, and how it turns a grid into tokens."""
 
     image_token: int
     video_token: int
@@ -94,7 +96,7 @@ class Scheme(NamedTuple):
         return self.image_token if modality is IMAGE else self.video_token
 
     def markers(self) -> list[tuple[int | None, int | None]]:
-        """Each pair of tokens that may stand before and after a run of placeholders."""
+        """The pairs of tokens that may open and close a run of placeholders."""
         sound = None if self.audio is None else (self.audio.start_token, self.audio.end_token)
         return [pair for pair in ((self.start_token, self.end_token), self.video_markers, sound) if pair]
 
@@ -105,7 +107,7 @@ class Scheme(NamedTuple):
 
 @dataclass
 class Blocks:
-    """The runs of tokens that one modality's grids call for: an image, a video, one frame of a video, or an audio."""
+    """One modality's runs of placeholders. A block is an image, a video, a timestamped frame, or an audio clip."""
 
     modality: Modality
     # For audio, (1, 1, mel frames).
@@ -113,11 +115,11 @@ class Blocks:
     # [blocks, 3]: frames, height and width, in tokens.
     shapes: Array
     sizes: Array
-    # The grid that each block comes from.
+    # The index of the grid that each block comes from.
     items: Array
     # Time steps from one frame to the next; None stands for one.
     intervals: Array | None = None
-    # The same in seconds, where the call gave them.
+    # The frame intervals in seconds, if the call gave them.
     seconds: Array | None = None
 
     def describe(self, item: int) -> str:
@@ -126,7 +128,7 @@ class Blocks:
 
 
 def blocks_of(
-    modality: Modality, grids: Array, scheme: Scheme, seconds: Array | None = None, most_tokens: float = math.inf
+    modality: Modality, grids: Array, scheme: Scheme, seconds: Array | None = None, max_tokens: float = math.inf
 ) -> Blocks:
     if modality is AUDIO and scheme.audio is not None:
         return _audio_blocks(grids, scheme.audio)
@@ -143,8 +145,8 @@ def blocks_of(
             f"{modality.grids}[{item}] is {grids[item].tolist()}, but a grid is positive, with a height and width that "
             f"the merge size {scheme.merge} divides. Use this model's own processor, and do not pad the grids."
         )
-    # In floats, since the sizes of such a grid may overflow.
-    if (tokens := shapes.prod(1, dtype=np.float64)).sum() > most_tokens:
+    # Use floats, because the size of an absurd grid may overflow an integer.
+    if (tokens := shapes.prod(1, dtype=np.float64)).sum() > max_tokens:
         item = int(tokens.argmax())
         raise RopePatchError(
             f"{modality.grids}[{item}] is {grids[item].tolist()}, and the grids call for {tokens.sum():,.0f} tokens, "
@@ -170,7 +172,7 @@ def _audio_blocks(mask: Array, audio: Audio) -> Blocks:
     if not sizes.all():
         item = int(sizes.argmin())
         raise RopePatchError(f"{AUDIO.grids}[{item}] has {frames[item]} frames, too few for one token. Leave it out.")
-    grids, shapes = (np.stack([ones, ones, each], 1) for each in (frames, sizes))
+    grids, shapes = (np.stack([ones, ones, lengths], 1) for lengths in (frames, sizes))
     return Blocks(AUDIO, grids, shapes, sizes, np.arange(len(frames)))
 
 
@@ -190,7 +192,7 @@ def _intervals(seconds: Array | None, frames: Array, scheme: Scheme) -> Array:
 
 
 def take(batch: Mapping[str, Any], modality: Modality, grids: Array, *groups: Sequence[int]) -> list[dict[str, Any]]:
-    """For each group of this modality's items, the batch's entries for it cut down to those, in that order."""
+    """For each group of item indices, select those items' pixels, grids and extras, in the order given."""
     pixels = batch.get(modality.pixels)
     pieces = () if pixels is None else pixels.split(1 if modality is AUDIO else grids.prod(1).tolist())
     parts: list[dict[str, Any]] = [{} for _ in groups]

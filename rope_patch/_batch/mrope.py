@@ -1,7 +1,7 @@
-"""M-RoPE positions of a whole batch, with no loop.
+"""Computes the M-RoPE position ids of a whole batch without a Python loop over its items.
 
-The host cuts the batch into runs of text, padding or one block, and works out where each begins. The device then
-needs one formula for every token and axis: ``base + index_in_run // stride % period``.
+The host splits the batch into runs of text, padding or one block, and computes each run's first position. The device
+then applies one formula to every token and axis: ``base + index_in_run // stride % period``.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def mrope_positions(
 ) -> tuple[Tensor, Array]:
     """Return ``[4, batch, seq]`` positions (text, time, height, width), and on the host ``[batch, 1]`` deltas.
 
-    A row's delta is how far its next M-RoPE position is ahead of its next text position.
+    A row's RoPE delta is how far its next M-RoPE position is ahead of its next text position.
 
     Args:
         starts: ``[batch, seq]``, True where a packed sample begins and positions go back to zero.
@@ -44,20 +44,20 @@ def mrope_positions(
 
 
 def _runs(tokens: Tokens, media: Sequence[Placed], starts: Array | None, pad: int) -> tuple[Array, Array | None, Array]:
-    """The table, with a column for each run; each run's time step; and the rows' deltas."""
+    """Return the run table with a column for each run, each run's time step, and each row's RoPE delta."""
     batch, length = tokens.ids.shape
     total = batch * length
     restarts = np.zeros(total + 1, bool)
     if starts is not None:
         restarts[:-1] = starts.ravel()
     restarts[::length] = True
-    cuts = restarts.copy()
+    run_starts = restarts.copy()
     attention_mask = None if tokens.attention_mask is None else tokens.attention_mask.ravel()
     if attention_mask is not None:
-        cuts[1:-1] |= attention_mask[1:] != attention_mask[:-1]
+        run_starts[1:-1] |= attention_mask[1:] != attention_mask[:-1]
     for placed in media:
-        cuts[placed.first] = cuts[placed.end] = True
-    edges = cuts.nonzero()[0]
+        run_starts[placed.first] = run_starts[placed.end] = True
+    edges = run_starts.nonzero()[0]
     first, end, count = edges[:-1], edges[1:], len(edges) - 1
 
     table = np.ones((_END + 1, count), np.int64)
@@ -81,13 +81,13 @@ def _runs(tokens: Tokens, media: Sequence[Placed], starts: Array | None, pad: in
         padding = (~attention_mask[first]).nonzero()[0]
         steps[:, padding] = 0
 
-    reached = steps.cumsum(1)
-    base = reached - steps
+    totals = steps.cumsum(1)
+    base = totals - steps
     # Both counts only grow, so a running maximum carries each sample's origin to its end.
     origin = np.maximum.accumulate(base * restarts[first], 1)
     base -= origin
     table[0], table[1:4] = base[0], base[1]
     if attention_mask is not None:
         table[_BASE, padding], table[_PERIOD, padding] = pad, 1
-    reached -= origin
-    return table, intervals, (reached[1] - reached[0])[end % length == 0, None]
+    totals -= origin
+    return table, intervals, (totals[1] - totals[0])[end % length == 0, None]

@@ -10,8 +10,8 @@ from rope_patch._batch.media import AUDIO, IMAGE, VIDEO, Modality, Scheme, block
 from rope_patch._batch.slots import Placed, Tokens, check_pixels, place
 from rope_patch._errors import RopePatchError
 
-# Grids up to this size are compared with the tokens one by one, so that the message can say where they part.
-_WORTH_DESCRIBING = 2**20
+# Grids of up to this many tokens are compared with the ids in detail, so that the error can say where they differ.
+_MAX_DESCRIBED_TOKENS = 2**20
 
 
 def keys_to_read(scheme: Scheme) -> tuple[str, ...]:
@@ -21,21 +21,21 @@ def keys_to_read(scheme: Scheme) -> tuple[str, ...]:
 def place_media(
     arguments: Arguments, tokens: Tokens, host: dict[str, Any], scheme: Scheme, past: int
 ) -> tuple[Placed, ...]:
-    """``host`` has the values of `keys_to_read`."""
-    grids = {modality: own for modality in scheme.modalities if (own := host[modality.grids]) is not None}
+    """Locate each modality's blocks. `host` holds the arguments named by `keys_to_read`, synced to the host."""
+    grids = {modality: grid for modality in scheme.modalities if (grid := host[modality.grids]) is not None}
     upstream_finds_them = True
     if scheme.video_markers is not None and VIDEO in grids:
-        _tell_frames_from_images(tokens, scheme, IMAGE in grids)
+        _mark_video_frames(tokens, scheme, IMAGE in grids)
         upstream_finds_them = IMAGE not in grids and arguments.get("input_ids") is not None
-    # With positions of their own, callers may lay out, prune or mask an image's tokens as they like.
+    # Callers that pass M-RoPE ids may lay out, prune or mask an image's tokens as they like.
     if has_mrope_ids(arguments) and upstream_finds_them:  # noqa: SIM102
-        if all(_counts_agree(arguments, tokens, grids, each, scheme) for each in scheme.modalities):
+        if all(_counts_agree(arguments, tokens, grids, modality, scheme) for modality in scheme.modalities):
             return ()
     if past and not has_features(arguments) and not _typed_as_media(tokens):
         return ()  # The grids are left over from the prompt.
     media = []
     for modality in scheme.modalities:
-        if (own := grids.get(modality)) is None:
+        if (grid := grids.get(modality)) is None:
             if has_features(arguments, modality):
                 raise RopePatchError(
                     f"The call has {modality.name} pixels or features but no {modality.grids}, and the positions "
@@ -43,14 +43,16 @@ def place_media(
                 )
             continue
         if not has_features(arguments, modality) and not _find_merged_features(tokens, modality, scheme):
-            if arguments.get("input_ids") is not None or not own.size or modality is AUDIO:
+            if arguments.get("input_ids") is not None or not grid.size or modality is AUDIO:
                 continue  # Grids with neither pixels nor placeholders are left over, and harmless.
             raise RopePatchError(
                 f"inputs_embeds came with {modality.grids}, but nothing says which of its {tokens.ids.shape[1]} "
                 f"columns hold the {modality.name}s. Pass {TYPES} of the same length, or position_ids from "
                 "get_rope_index."
             )
-        blocks = blocks_of(modality, own, scheme, host[scheme.seconds_key], max(tokens.ids.size, _WORTH_DESCRIBING))
+        blocks = blocks_of(
+            modality, grid, scheme, host[scheme.seconds_key], max(tokens.ids.size, _MAX_DESCRIBED_TOKENS)
+        )
         media.append(place(tokens, blocks, scheme))
         if (pixels := arguments.get(modality.pixels)) is not None:
             check_pixels(pixels, modality, blocks.grids, media[-1])
@@ -64,13 +66,13 @@ def types_agree(tokens: Tokens, placed: Placed) -> bool:
     return not np.count_nonzero(differ if tokens.attention_mask is None else differ & tokens.attention_mask)
 
 
-def _tell_frames_from_images(tokens: Tokens, scheme: Scheme, has_images: bool) -> None:
-    """Where frames are written with the image placeholder, give them the video placeholder."""
+def _mark_video_frames(tokens: Tokens, scheme: Scheme, has_images: bool) -> None:
+    """Some families write video frames with the image placeholder. Replace it by the video placeholder there."""
     assert scheme.video_markers is not None
     frames = tokens.ids == scheme.image_token
     if has_images:
         columns = np.arange(1, frames.shape[1] + 1)
-        opened, closed = (np.maximum.accumulate(columns * (tokens.ids == each), 1) for each in scheme.video_markers)
+        opened, closed = (np.maximum.accumulate(columns * (tokens.ids == token), 1) for token in scheme.video_markers)
         frames &= opened > closed
     tokens.ids = np.where(frames, scheme.video_token, tokens.ids)
 
@@ -94,7 +96,7 @@ def _typed_as_media(tokens: Tokens) -> bool:
 
 
 def _find_merged_features(tokens: Tokens, modality: Modality, scheme: Scheme) -> bool:
-    """Where the caller has put the features in place already, only the token types may still say where they are."""
+    """Whether the modality's tokens can be found. If its features are merged already, only token types show them."""
     token = scheme.token(modality)
     if np.count_nonzero(tokens.ids == token):
         return True

@@ -1,4 +1,4 @@
-"""The four positions of each token in a `Batch`: text, time, height and width."""
+"""Computes the four position ids of each token in a `Batch`: text, time, height and width."""
 
 from collections.abc import Sequence
 
@@ -16,10 +16,10 @@ from rope_patch._batch.timeline import timeline_positions
 def text_positions(
     batch: Batch, rope_delta: Tensor | None, pad: int, skip_padding: bool, given: Tensor | None
 ) -> Tensor:
-    """``[4, rows, length]`` as if the batch were all text, with no host sync.
+    """Return ``[4, rows, length]`` position ids as if the batch were all text, without a host sync.
 
     Args:
-        ahead: ``[2, rows, 1]``: how far the cache's next text and M-RoPE positions are ahead of its length.
+        rope_delta: ``[2, rows, 1]``: how far the cache's next text and M-RoPE positions are ahead of its length.
         pad: The position of padding.
         skip_padding: Whether padding takes up no position.
         given: The caller's 2-D position ids.
@@ -37,10 +37,12 @@ def text_positions(
             text = text - batch.on_device(batch.past_padding)
         positions = text.expand(4, -1, -1)
     if given is not None:
-        # Ids that merely count on need the cache's delta. Any others have it already, or mean something else.
-        counting = ((given == text) | (given == columns)) & (positions[1] != text)
+        # Consecutive ids need the cache's RoPE delta. Any others include it already, or are deliberate.
+        consecutive = ((given == text) | (given == columns)) & (positions[1] != text)
         return torch.where(
-            (counting if attention_mask is None else counting | ~attention_mask).all(1, keepdim=True), positions, given
+            (consecutive if attention_mask is None else consecutive | ~attention_mask).all(1, keepdim=True),
+            positions,
+            given,
         )
     return positions if attention_mask is None else positions.masked_fill(~attention_mask, pad)
 
@@ -48,19 +50,19 @@ def text_positions(
 def media_positions(
     batch: Batch, scheme: Scheme, rope_delta: Tensor | None, pad: int, given: Tensor | None
 ) -> tuple[Tensor, Array]:
-    """The same for a batch with images or videos; and the ``[rows, 1]`` deltas that those add."""
+    """Return the position ids of a batch with images or videos, and the ``[rows, 1]`` RoPE deltas that they add."""
     assert batch.tokens is not None
     starts = batch.starts.numpy() if batch.starts is not None and batch.packed else None
-    own, deltas = own_positions(batch.tokens, batch.media, scheme, batch.device, starts, pad)
+    from_zero, deltas = positions_from_zero(batch.tokens, batch.media, scheme, batch.device, starts, pad)
     if given is None and not batch.past:
-        return own, deltas
-    return text_positions(batch, rope_delta, pad, True, given) + (own - own[0]), deltas
+        return from_zero, deltas
+    return text_positions(batch, rope_delta, pad, True, given) + (from_zero - from_zero[0]), deltas
 
 
-def own_positions(
+def positions_from_zero(
     tokens: Tokens, media: Sequence[Placed], scheme: Scheme, device: torch.device, starts: Array | None, pad: int
 ) -> tuple[Tensor, Array]:
-    """The same with each sample starting from zero."""
+    """Like `media_positions`, but every sample starts at zero, whatever the cache or the caller's ids say."""
     if starts is not None:
         for placed in media:
             check_unbroken(placed, starts)

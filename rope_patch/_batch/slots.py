@@ -1,4 +1,8 @@
-"""Which placeholder tokens hold which image, and which are only text that a model wrote."""
+"""Assigns images, videos and audio to their placeholder tokens, and so to their rows.
+
+A slot is a placeholder that receives an encoder's feature. Any other placeholder is text, such as one that a model
+generated.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,64 +19,75 @@ _SPLIT_ADVICE = "rope_patch.split_batch(batch, n) cuts a batch by its grids."
 
 @dataclass
 class Tokens:
-    """A batch on the host. Every array is [batch, seq]."""
+    """A batch's tokens on the host. Every array is ``[batch, seq]``."""
 
     ids: Array
     attention_mask: Array | None = None
-    # What the caller says of the tokens. Neither is believed unless it agrees with the ids and the grids.
+    # Hints from the caller. They are used only if they agree with the ids and the grids.
     types: Array | None = None
     prompt_length: int | None = None
 
 
 @dataclass
 class Placed:
+    """One modality's blocks, and where they are in the batch."""
+
     blocks: Blocks
-    # [batch, seq]: the tokens that take a feature of the tower.
+    # [batch, seq]: True at the tokens that receive a feature from the encoder.
     slots: Array
-    # Where each block begins in the flattened batch, and where the next token is. Only a video and its soundtrack
-    # have other tokens in between: each other's.
+    # Each block's start and exclusive end in the flattened batch. Only a video and its audio track have other tokens
+    # in between, namely each other's.
     first: Array
     end: Array
     # How many placeholders are plain text.
     as_text: int
 
     def item_starts(self) -> tuple[Array, Array]:
-        """The row and the column in which each image or video begins."""
+        """The row and the column at which each image or video starts."""
         leading = self.blocks.items.searchsorted(np.arange(len(self.blocks.grids)))
         return np.divmod(self.first[leading], self.slots.shape[1])
 
     def interleaved(self) -> Array:
-        """How many tokens of another modality lie in each block."""
+        """For each block, the number of tokens of another modality inside it."""
         return self.end - self.first - self.blocks.sizes
 
 
 def place(tokens: Tokens, blocks: Blocks, scheme: Scheme) -> Placed:
-    """Give each block its run of placeholders, or raise `RopePatchError`."""
+    """Match each block with a run of placeholders, or raise `RopePatchError`."""
     if (placed := try_to_place(tokens, blocks, scheme)) is None:
-        raise RopePatchError(_describe_misfit(tokens, blocks, scheme))
+        raise RopePatchError(_describe_mismatch(tokens, blocks, scheme))
     return placed
 
 
 def try_to_place(tokens: Tokens, blocks: Blocks, scheme: Scheme) -> Placed | None:
     placeholders = tokens.ids == scheme.token(blocks.modality)
-    others = _may_interleave(tokens, blocks.modality, scheme)
-    for slots in _readings(tokens, placeholders, blocks, scheme):
-        if (edges := _fit(slots, blocks.sizes, others)) is not None and _masked_whole(
+    others = _interleaved_tokens(tokens, blocks.modality, scheme)
+    for slots in _candidate_slots(tokens, placeholders, blocks, scheme):
+        if (edges := _fit(slots, blocks.sizes, others)) is not None and _masks_whole_blocks(
             tokens.attention_mask, slots, blocks.sizes
         ):
             return Placed(blocks, slots, *edges, int(np.count_nonzero(placeholders) - np.count_nonzero(slots)))
     return None
 
 
+def rows_by_counts(counts: Array, sizes: Array) -> Array | None:
+    """The row of each item, from the rows' placeholder counts alone. None unless every row holds whole items."""
+    row_ends, item_ends = counts.cumsum(), sizes.cumsum()
+    fits = row_ends[-1] == item_ends[-1] and np.isin(row_ends, [0, *item_ends]).all()
+    return row_ends.searchsorted(item_ends) if fits else None
+
+
 def marked_run(tokens: Tokens, modality: Modality, scheme: Scheme) -> tuple[int, int] | None:
-    """The row and column of the first placeholders between two markers that the caller has not called text."""
-    live = tokens.ids == scheme.token(modality)
-    if not np.count_nonzero(live[:, : tokens.prompt_length]):
+    """The row and column of the first run of placeholders between vision markers that is not known to be text."""
+    unmasked = tokens.ids == scheme.token(modality)
+    if not np.count_nonzero(unmasked[:, : tokens.prompt_length]):
         return None
-    if tokens.types is not None and tokens.types.shape == live.shape:
-        live &= tokens.types != 0
-    live = (live if tokens.attention_mask is None else live & tokens.attention_mask)[:, : tokens.prompt_length]
-    rows, columns, _, opened, closed = _runs_and_markers(tokens, live, modality, scheme)
+    if tokens.types is not None and tokens.types.shape == unmasked.shape:
+        unmasked &= tokens.types != 0
+    unmasked = (unmasked if tokens.attention_mask is None else unmasked & tokens.attention_mask)[
+        :, : tokens.prompt_length
+    ]
+    rows, columns, _, opened, closed = _runs_and_markers(tokens, unmasked, modality, scheme)
     return next(zip(rows[opened & closed], columns[opened & closed], strict=True), None)
 
 
@@ -102,7 +117,7 @@ def check_pixels(pixels: Any, modality: Modality, grids: Array, placed: Placed |
 
 
 def check_unbroken(placed: Placed, starts: Array) -> None:
-    """Raise if one of the ``[batch, seq]`` starts of packed samples lies inside a block."""
+    """Raise if a packed sample starts inside a block. `starts` is ``[batch, seq]``."""
     at = np.append(starts.ravel().nonzero()[0], starts.size)
     following = at[at.searchsorted(placed.first, side="right")]
     if (broken := (following < placed.end).nonzero()[0]).size:
@@ -120,56 +135,56 @@ def runs(marked: Array) -> tuple[Array, Array, Array]:
     return rows[::2], columns[::2], columns[1::2] - columns[::2]
 
 
-def _readings(tokens: Tokens, placeholders: Array, blocks: Blocks, scheme: Scheme) -> Iterator[Array]:
-    """Sets of placeholders that may be the slots, the best founded first. A clean batch needs only the first."""
-    live = placeholders if tokens.attention_mask is None else placeholders & tokens.attention_mask
-    yield live
+def _candidate_slots(tokens: Tokens, placeholders: Array, blocks: Blocks, scheme: Scheme) -> Iterator[Array]:
+    """Yield the sets of placeholders that could be the slots, most reliable first. A clean batch matches the first."""
+    unmasked = placeholders if tokens.attention_mask is None else placeholders & tokens.attention_mask
+    yield unmasked
     if tokens.prompt_length is not None:
-        yield live & (np.arange(live.shape[1]) < tokens.prompt_length)
-    if tokens.types is not None and tokens.types.shape == live.shape:
+        yield unmasked & (np.arange(unmasked.shape[1]) < tokens.prompt_length)
+    if tokens.types is not None and tokens.types.shape == unmasked.shape:
         typed = tokens.types == blocks.modality.token_type
-        # Types that have drifted off the placeholders say nothing about them.
-        if typed.any() and not (typed & ~live).any():
+        # Token types that are misaligned with the placeholders are ignored.
+        if typed.any() and not (typed & ~unmasked).any():
             yield typed
-    _, _, lengths, opened, closed = _runs_and_markers(tokens, live, blocks.modality, scheme)
-    # A longer run between both markers is never called text: that is what a lost image looks like.
+    _, _, lengths, opened, closed = _runs_and_markers(tokens, unmasked, blocks.modality, scheme)
+    # A run of several placeholders between both markers is never treated as text, because a lost image looks like that.
     for kept in (opened & closed, opened & closed & (lengths > 1)):
-        slots = np.zeros_like(live)
-        slots[live] = kept.repeat(lengths)
+        slots = np.zeros_like(unmasked)
+        slots[unmasked] = kept.repeat(lengths)
         yield slots
-    # The mask may hide an image, which still takes its features.
+    # An image that the attention mask hides still receives its features.
     yield placeholders
 
 
-def _masked_whole(attention_mask: Array | None, slots: Array, sizes: Array) -> bool:
-    """Whether the mask hides each block wholly or not at all."""
-    if attention_mask is None or (shown := attention_mask[slots]).all():
+def _masks_whole_blocks(attention_mask: Array | None, slots: Array, sizes: Array) -> bool:
+    """Whether the attention mask hides each block either completely or not at all."""
+    if attention_mask is None or (visible := attention_mask[slots]).all():
         return True
-    return not (np.add.reduceat(shown.astype(np.int64), sizes.cumsum() - sizes) % sizes).any()
+    return not (np.add.reduceat(visible.astype(np.int64), sizes.cumsum() - sizes) % sizes).any()
 
 
-def _may_interleave(tokens: Tokens, modality: Modality, scheme: Scheme) -> Array | None:
-    """The tokens that may lie within this modality's blocks."""
+def _interleaved_tokens(tokens: Tokens, modality: Modality, scheme: Scheme) -> Array | None:
+    """The tokens that may appear inside this modality's blocks: a video and its audio track alternate."""
     if scheme.audio is None or modality is IMAGE:
         return None
     return tokens.ids == scheme.token(VIDEO if modality is AUDIO else AUDIO)
 
 
-def _runs_and_markers(tokens: Tokens, live: Array, modality: Modality, scheme: Scheme) -> tuple[Array, ...]:
+def _runs_and_markers(tokens: Tokens, unmasked: Array, modality: Modality, scheme: Scheme) -> tuple[Array, ...]:
     """Each run's row, column and number of placeholders, and whether a marker opens it and whether one closes it."""
-    ids, others = tokens.ids, _may_interleave(tokens, modality, scheme)
-    rows, columns, lengths = runs(live if others is None else live | others[:, : live.shape[1]])
+    ids, others = tokens.ids, _interleaved_tokens(tokens, modality, scheme)
+    rows, columns, lengths = runs(unmasked if others is None else unmasked | others[:, : unmasked.shape[1]])
     before, after = ids[rows, np.maximum(columns - 1, 0)], ids[rows, np.minimum(columns + lengths, ids.shape[1] - 1)]
     opened = np.any([before == start for start, _ in scheme.markers()], 0)
     closed = np.any([after == end for _, end in scheme.markers()], 0)
     if others is not None:
-        count = live.cumsum(1)
-        lengths = count[rows, columns + lengths - 1] - count[rows, columns] + live[rows, columns]
+        count = unmasked.cumsum(1)
+        lengths = count[rows, columns + lengths - 1] - count[rows, columns] + unmasked[rows, columns]
     return tuple(part[lengths > 0] for part in (rows, columns, lengths, opened, closed))
 
 
 def _fit(slots: Array, sizes: Array, others: Array | None) -> tuple[Array, Array] | None:
-    """Where each block begins and ends, if they fill the slots exactly and none has a gap or spans two rows."""
+    """The start and end of each block, or None unless the blocks fill the slots exactly, without gaps or row breaks."""
     kept = None if others is None else (~others).ravel().nonzero()[0]
     at, ends = (slots.ravel() if kept is None else slots.ravel()[kept]).nonzero()[0], sizes.cumsum()
     if len(at) != (ends[-1] if len(ends) else 0):
@@ -182,13 +197,13 @@ def _fit(slots: Array, sizes: Array, others: Array | None) -> tuple[Array, Array
     return None if np.count_nonzero(gaps | (last >= row_ends)) else (first, np.minimum(end, row_ends))
 
 
-def _describe_misfit(tokens: Tokens, blocks: Blocks, scheme: Scheme) -> str:
+def _describe_mismatch(tokens: Tokens, blocks: Blocks, scheme: Scheme) -> str:
     name, grids, sizes = blocks.modality.name, blocks.modality.grids, blocks.sizes
     attention_mask = np.ones(tokens.ids.shape, bool) if tokens.attention_mask is None else tokens.attention_mask
-    live = ((tokens.ids == scheme.token(blocks.modality)) & attention_mask)[:, : tokens.prompt_length]
-    *found, opened, closed = _runs_and_markers(tokens, live, blocks.modality, scheme)
+    unmasked = ((tokens.ids == scheme.token(blocks.modality)) & attention_mask)[:, : tokens.prompt_length]
+    *found, opened, closed = _runs_and_markers(tokens, unmasked, blocks.modality, scheme)
     marked = opened | closed
-    totals = f"In all there are {live.sum()} {name} placeholders, and {grids} calls for {sizes.sum()}."
+    totals = f"In all there are {unmasked.sum()} {name} placeholders, and {grids} calls for {sizes.sum()}."
     truncation = (
         f"Most likely truncation cut into the {name}: raise max_length (SFTConfig, the processor) or "
         f"max_prompt_length (GRPOConfig) or set it to None, or use smaller {name}s."
@@ -210,7 +225,7 @@ def _describe_misfit(tokens: Tokens, blocks: Blocks, scheme: Scheme) -> str:
         return f"{start} {truncation} Otherwise {mix_up}" if left == length else f"{start} Most likely {mix_up}"
     # Only a row that reaches the full length can have been truncated.
     lengths = attention_mask[:, : tokens.prompt_length].sum(1)
-    suspects = ", ".join(f"row {row} has {live[row].sum()}" for row in np.flatnonzero(lengths == lengths.max()))
+    suspects = ", ".join(f"row {row} has {unmasked[row].sum()}" for row in np.flatnonzero(lengths == lengths.max()))
     return (
         f"The placeholders cannot be matched to the {name}s. {totals} Of the longest rows, with {lengths.max()} "
         f"tokens, {suspects}. {truncation} Otherwise {mix_up}"

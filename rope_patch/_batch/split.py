@@ -1,4 +1,4 @@
-"""Cuts a batch with images, videos or audio into micro-batches."""
+"""Splits a batch with images, videos or audio into micro-batches."""
 
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
@@ -23,20 +23,20 @@ from rope_patch._batch.media import (
     blocks_of,
     take,
 )
-from rope_patch._batch.slots import Tokens, check_pixels, runs, try_to_place
+from rope_patch._batch.slots import Tokens, check_pixels, rows_by_counts, runs, try_to_place
 from rope_patch._errors import RopePatchError
 
-# Every known tower merges 2 x 2 patches into a token. It matters only where the ids are all there is to go by.
+# Every known tower merges 2 x 2 patches into a token. This is needed only when the batch has nothing but ids to go by.
 _MERGE = 2
-# Only a grid far beyond any batch is refused for its size; a smaller misfit gets a message that names its cause.
-_MOST_PATCHES_A_TOKEN = 4096
+# Only an absurdly large grid is refused for its size. A smaller mismatch gets a message that names its cause.
+_MAX_PATCHES_PER_TOKEN = 4096
 
 
 def split_batch(batch: Mapping[str, Any], n: int) -> list[dict[str, Any]]:
-    """Cut a batch into ``n`` micro-batches of consecutive rows, each with its own images, videos and audio.
+    """Split a batch into ``n`` micro-batches of consecutive rows, each with its own images, videos and audio.
 
     Sizes differ by at most one row. A micro-batch with no image has no image keys. Tensors and lists with an entry for
-    each row are cut too, as are 3-row and 4-row ``position_ids``; anything else goes to every micro-batch as it is.
+    each row are split too, as are 3-row and 4-row ``position_ids``; anything else goes to every micro-batch as it is.
 
     Args:
         batch: What a processor or collator returns, as tensors.
@@ -51,23 +51,23 @@ def split_batch(batch: Mapping[str, Any], n: int) -> list[dict[str, Any]]:
     if n == 1:
         return [dict(batch)]
     edges = [0, *np.cumsum([len(part) for part in np.array_split(range(rows), n)]).tolist()]
-    # Spectrograms with no mask of that name are another kind of model's, with one to a row.
+    # Without this mask, spectrograms belong to another kind of model, which has one for each row.
     modalities = MODALITIES if batch.get(AUDIO.grids) is None else ALL_MODALITIES
     media_keys = {key for modality in modalities for key in modality.keys}
     parts = [
-        {key: _cut(key, value, rows, slice(start, end)) for key, value in batch.items() if key not in media_keys}
+        {key: _slice_rows(key, value, rows, slice(start, end)) for key, value in batch.items() if key not in media_keys}
         for start, end in pairwise(edges)
     ]
     for modality in modalities:
         if (grids := _checked_grids(batch, modality)) is None:
             continue
-        groups = [range(*items) for items in pairwise(_owners(batch, modality, grids).searchsorted(edges))]
+        groups = [range(*items) for items in pairwise(_item_rows(batch, modality, grids).searchsorted(edges))]
         for part, group, media in zip(parts, groups, take(batch, modality, grids, *groups), strict=True):
             part.update(media if group else {})
     return parts
 
 
-def _cut(key: str, value: Any, rows: int, chosen: slice) -> Any:
+def _slice_rows(key: str, value: Any, rows: int, chosen: slice) -> Any:
     if not isinstance(value, Tensor | np.ndarray):
         return value[chosen] if isinstance(value, list | tuple) and len(value) == rows else value
     axis = 1 if key == "position_ids" and value.ndim == 3 else 0
@@ -75,7 +75,7 @@ def _cut(key: str, value: Any, rows: int, chosen: slice) -> Any:
         return value
     if value.shape[axis] != rows:
         raise RopePatchError(
-            f"{key} has {value.shape[axis]} entries and the batch has {rows} rows, so there is no telling how to cut "
+            f"{key} has {value.shape[axis]} entries and the batch has {rows} rows, so it is unclear how to split "
             "it. Take it out of the batch first."
         )
     return value[:, chosen] if axis else value[chosen]
@@ -87,8 +87,8 @@ def _checked_grids(batch: Mapping[str, Any], modality: Modality) -> Array | None
     if modality is AUDIO:
         check_pixels(grids if pixels is None else pixels, AUDIO, grids)
         return grids if len(grids) else None
-    most_patches = _MOST_PATCHES_A_TOKEN * tokens_of(batch).shape[:2].numel()
-    patches = blocks_of(modality, grids, Scheme(0, 0, None, None, merge=1), None, most_patches).sizes.sum()
+    max_patches = _MAX_PATCHES_PER_TOKEN * tokens_of(batch).shape[:2].numel()
+    patches = blocks_of(modality, grids, Scheme(0, 0, None, None, merge=1), None, max_patches).sizes.sum()
     if pixels is not None and len(pixels) != patches:
         raise RopePatchError(
             f"{modality.pixels} has {len(pixels)} rows, but {modality.grids} describes {patches} patches. Pass the "
@@ -97,7 +97,7 @@ def _checked_grids(batch: Mapping[str, Any], modality: Modality) -> Array | None
     return grids if len(grids) else None
 
 
-def _owners(batch: Mapping[str, Any], modality: Modality, grids: Array) -> Array:
+def _item_rows(batch: Mapping[str, Any], modality: Modality, grids: Array) -> Array:
     """The row of each image, video or audio."""
     counts, types, ids, mask = to_host(
         [batch.get(key) for key in (f"num_{modality.name}s", "mm_token_type_ids", "input_ids", "attention_mask")]
@@ -105,15 +105,17 @@ def _owners(batch: Mapping[str, Any], modality: Modality, grids: Array) -> Array
     if counts is not None and counts.sum() == len(grids):
         return np.arange(len(counts)).repeat(counts)
     if types is not None and modality is not AUDIO:
-        # Only the count in each row is used, and that holds even where the types have drifted sideways.
+        # Only each row's count is used, which is right even if the types are shifted against the ids.
         typed, patches = (types == modality.token_type).sum(1), grids.prod(1)
-        if (owners := _owners_by_counts(typed * (patches.sum() // max(typed.sum(), 1)), patches)) is not None:
-            return owners
+        if (item_rows := rows_by_counts(typed * (patches.sum() // max(typed.sum(), 1)), patches)) is not None:
+            return item_rows
     attention_mask = mask != 0 if ids is not None and mask is not None and mask.shape == ids.shape else None
     interleaved = modality is not IMAGE and batch.get(AUDIO.grids) is not None
-    readings = [] if ids is None else _possible_blocks(modality, grids)
+    candidates = [] if ids is None else _possible_blocks(modality, grids)
     found = {
-        owners for blocks in readings for owners in _owners_by_ids(Tokens(ids, attention_mask), blocks, interleaved)
+        item_rows
+        for blocks in candidates
+        for item_rows in _rows_by_ids(Tokens(ids, attention_mask), blocks, interleaved)
     }
     if len(found) != 1:
         types_help = "" if modality is AUDIO else " or mm_token_type_ids"
@@ -124,31 +126,25 @@ def _owners(batch: Mapping[str, Any], modality: Modality, grids: Array) -> Array
     return np.array(found.pop())
 
 
-def _owners_by_counts(in_rows: Array, sizes: Array) -> Array | None:
-    """If each row has just enough tokens for some of the items."""
-    ends, item_ends = in_rows.cumsum(), sizes.cumsum()
-    return ends.searchsorted(item_ends) if ends[-1] == item_ends[-1] and np.isin(ends, [0, *item_ends]).all() else None
-
-
 def _possible_blocks(modality: Modality, grids: Array) -> list[Blocks]:
     kinds = (QWEN2_5_AUDIO, QWEN3_AUDIO) if modality is AUDIO else (None,)
     return [blocks_of(modality, grids, Scheme(0, 0, None, None, _MERGE, audio=audio)) for audio in kinds]
 
 
-def _owners_by_ids(tokens: Tokens, blocks: Blocks, interleaved: bool) -> Iterator[tuple[int, ...]]:
-    """No model is at hand to name its placeholder, so try each token that occurs, and repeats, enough to be it."""
+def _rows_by_ids(tokens: Tokens, blocks: Blocks, interleaved: bool) -> Iterator[tuple[int, ...]]:
+    """Without a model the placeholder id is unknown, so try every token that occurs and repeats often enough."""
     candidates, occurrences = np.unique(tokens.ids, return_counts=True)
     frequent = candidates[occurrences >= blocks.sizes.sum()]
     repeated = tokens.ids[:, 1:][tokens.ids[:, 1:] == tokens.ids[:, :-1]]
     for token in np.intersect1d(frequent, repeated) if blocks.sizes.max() > 1 else frequent:
-        live = tokens.ids == token
-        rows, columns, lengths = runs(live)
+        placeholders = tokens.ids == token
+        rows, columns, lengths = runs(placeholders)
         row, column, length = (part[lengths.argmax()] for part in (rows, columns, lengths))
         start, end = tokens.ids[row].take([column - 1, column + length], mode="clip")
         if (placed := try_to_place(tokens, blocks, Scheme(token, token, start, end, _MERGE))) is not None:
             yield tuple(placed.item_starts()[0].tolist())
         elif interleaved:
-            # A video and its soundtrack break each other's runs.
-            in_rows = (live if tokens.attention_mask is None else live & tokens.attention_mask).sum(1)
-            if (owners := _owners_by_counts(in_rows, np.bincount(blocks.items, blocks.sizes))) is not None:
-                yield tuple(owners.tolist())
+            # A video and its audio track interrupt each other's runs of placeholders.
+            in_rows = (placeholders if tokens.attention_mask is None else placeholders & tokens.attention_mask).sum(1)
+            if (item_rows := rows_by_counts(in_rows, np.bincount(blocks.items, blocks.sizes))) is not None:
+                yield tuple(item_rows.tolist())

@@ -1,7 +1,7 @@
-"""M-RoPE positions where frames and sound lie on one clock, and a video's tokens alternate with its soundtrack's.
+"""M-RoPE position ids for the Omni families, where a video's tokens alternate with those of its audio track.
 
-These are no runs with one formula, so the host works out every token. Each has an offset from where its image or
-video begins, and a step by which it moves all that follows.
+No single formula covers such a run, so the host computes every token. Each token has an offset from the start of its
+image or video, and a step by which it advances the positions of all later tokens.
 """
 
 from collections.abc import Sequence
@@ -19,23 +19,23 @@ from rope_patch._errors import RopePatchError
 def timeline_positions(
     tokens: Tokens, media: Sequence[Placed], scheme: Scheme, device: torch.device, starts: Array | None, pad: int
 ) -> tuple[Tensor, Array]:
-    """Takes and returns what `mrope_positions` does."""
+    """The arguments and results are those of `mrope_positions`."""
     assert scheme.audio is not None
     shape, ids = tokens.ids.shape, tokens.ids.ravel()
     offsets, steps = np.zeros((4, len(ids))), np.ones((2, len(ids)))
-    # Audio on its own counts like text.
-    for placed in (each for each in media if each.blocks.modality is not AUDIO):
+    # Audio without a video gets consecutive positions, like text.
+    for placed in (placed for placed in media if placed.blocks.modality is not AUDIO):
         first, end, slots = placed.first, placed.end, placed.slots.ravel()
-        spans, sounds = end - first, placed.interleaved()
-        span = first.repeat(spans) + _count_up(spans)
+        spans, audio_tokens = end - first, placed.interleaved()
+        span = first.repeat(spans) + _concatenated_ranges(spans)
         offsets[1:, slots] = _grid_offsets(placed, scheme)
-        offsets[1:, span[~slots[span]]] = _count_up(sounds)
-        # What follows goes on from the last token, even where an earlier one reached further.
+        offsets[1:, span[~slots[span]]] = _concatenated_ranges(audio_tokens)
+        # Later text continues from the last token's position, even if an earlier token has a larger one.
         steps[1, span] = 0
         steps[1, end - 1] = offsets[:, end - 1].max(0) + 1
         if scheme.audio.markers_share:
-            steps[1, first[(sounds > 0) & (first % shape[1] >= 2)] - 2] = 0
-            steps[1, end[(sounds > 0) & (end % shape[1] > 0)]] = 0
+            steps[1, first[(audio_tokens > 0) & (first % shape[1] >= 2)] - 2] = 0
+            steps[1, end[(audio_tokens > 0) & (end % shape[1] > 0)]] = 0
 
     attention_mask = np.ones(shape, bool) if tokens.attention_mask is None else tokens.attention_mask
     steps = steps.reshape(2, *shape) * attention_mask
@@ -59,13 +59,13 @@ def _grid_offsets(placed: Placed, scheme: Scheme) -> tuple[Array, Array, Array]:
             "processor returns."
         )
     _, height, width = blocks.shapes.repeat(blocks.sizes, 0).T
-    frame, within = np.divmod(_count_up(blocks.sizes), height * width)
-    # In fp32 and in this order, or a time just short of a whole number would round to another than stock's.
+    frame, within = np.divmod(_concatenated_ranges(blocks.sizes), height * width)
+    # Use fp32 and transformers' order of operations, or a time just below a whole number would round differently.
     time = frame.astype(np.float32) * seconds.astype(np.float32).repeat(blocks.sizes)
     time *= np.float32(scheme.tokens_per_second)
     return time if scheme.audio.fractional else np.floor(time), *np.divmod(within, width)
 
 
-def _count_up(sizes: Array) -> Array:
-    """0 to size - 1 for each of the sizes, end to end."""
+def _concatenated_ranges(sizes: Array) -> Array:
+    """Concatenate ``arange(size)`` for all sizes."""
     return np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)

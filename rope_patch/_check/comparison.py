@@ -117,7 +117,7 @@ class _Comparison:
             with _as_stock():
                 batch = samples.read(self.arguments)
                 found = samples.take_apart(self.arguments, batch)
-                notes = media.deal(self.model, self.arguments, samples.left_over(self.arguments, batch), found)
+                notes = media.assign(self.model, self.arguments, samples.left_over(self.arguments, batch), found)
                 lost = list(frequencies.lost_settings(self.model))
         except Unchecked:
             raise

@@ -1,7 +1,6 @@
-"""Gives each sample its own images, videos and sounds."""
+"""Assigns a batch's images, videos and audio to its samples."""
 
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from rope_patch._batch import record
 from rope_patch._batch.arguments import TYPES, Arguments, has_features, has_grids
 from rope_patch._batch.media import MODALITIES, SECONDS, take
 from rope_patch._batch.positions import media_positions
+from rope_patch._batch.slots import rows_by_counts
 from rope_patch._batch.split import split_batch
 from rope_patch._check.result import Finding, Unchecked
 from rope_patch._check.samples import Sample
@@ -21,26 +21,26 @@ from rope_patch._forward.vision import batch_positions
 from rope_patch._models import all_families
 from rope_patch._models.rope_index_rules import RopeIndexRules
 
-# For each kind of placeholder, the words by which its arguments are known. The first kind that fits is meant.
+# For each modality, the words in the names of its arguments. The first match counts.
 _WORDS = {"video": ("video",), "audio": ("audio", "input_features", "feature_attention"), "image": ("image", "pixel")}
 
 
-def deal(model: Any, arguments: Arguments, media: dict[str, Any], samples: list[Sample]) -> list[Finding]:
-    """Returns notes. Raises `RopePatchError` where a family of the registry is given media that do not fit."""
+def assign(model: Any, arguments: Arguments, media: dict[str, Any], samples: list[Sample]) -> list[Finding]:
+    """Add the media to the samples' arguments, and return notes. Raises if a known family's media do not fit."""
     media = {key: value for key, value in media.items() if not getattr(value, "ndim", 1) or len(value)}
-    with_grids = {key for each in MODALITIES if each.grids in media for key in (each.pixels, each.grids, SECONDS)}
+    with_grids = {key for kind in MODALITIES if kind.grids in media for key in (kind.pixels, kind.grids, SECONDS)}
     tokens, notes = placeholders(model), []
     for module in model.modules() if has_grids(media) else ():
         if (rules := _rules_of(module)) is not None:
-            notes = _deal_by_registry(module, rules, arguments, samples)
+            notes = _assign_by_slots(module, rules, arguments, samples)
             break
     else:
         for sample in samples:
             sample.slots = torch.isin(sample.ids, torch.tensor(list(tokens.values()), dtype=torch.long))
         if with_grids:
-            _deal_by_grids({key: media[key] for key in with_grids & media.keys()}, samples, tokens)
+            _assign_by_grids({key: media[key] for key in with_grids & media.keys()}, samples, tokens)
     for key in media.keys() - with_grids:
-        _deal_by_placeholders(key, media[key], samples, tokens.get(_kind_of(key) or ""))
+        _assign_by_counts(key, media[key], samples, tokens.get(_kind_of(key) or ""))
     return notes
 
 
@@ -81,7 +81,7 @@ def _kind_of(key: str) -> str | None:
 
 
 def _rules_of(module: Any) -> RopeIndexRules | None:
-    names = {each.__name__ for each in type(module).__mro__}
+    names = {base.__name__ for base in type(module).__mro__}
     for family in all_families():
         if (
             family.media
@@ -92,8 +92,8 @@ def _rules_of(module: Any) -> RopeIndexRules | None:
     return None
 
 
-def _deal_by_registry(model: Any, rules: RopeIndexRules, arguments: Arguments, samples: list[Sample]) -> list[Finding]:
-    """Each also gets its M-RoPE positions, since some releases number even a single video wrongly."""
+def _assign_by_slots(model: Any, rules: RopeIndexRules, arguments: Arguments, samples: list[Sample]) -> list[Finding]:
+    """Use the forward pass's own assignment. Also set M-RoPE ids, which some releases get wrong even for one video."""
     batch = batch_positions.read(
         model, rules, {key: value for key, value in arguments.items() if key != "position_ids"}
     )
@@ -108,7 +108,7 @@ def _deal_by_registry(model: Any, rules: RopeIndexRules, arguments: Arguments, s
             if len(items := np.flatnonzero((rows == sample.row) & np.isin(starts, columns))):
                 own.update(take(arguments, placed.blocks.modality, placed.blocks.grids, items.tolist())[0])
         # Upstream would take a placeholder in the text for a slot. `scoring` gives it its embedding back.
-        as_text = np.isin(shown, [scheme.token(each) for each in MODALITIES]) & ~sample.slots.numpy()
+        as_text = np.isin(shown, [scheme.token(modality) for modality in MODALITIES]) & ~sample.slots.numpy()
         ids = batch.on_device(torch.from_numpy(np.where(as_text, 0, shown))[None])
         own.update({"input_ids": ids} if "input_ids" in own else {})
         own.pop(TYPES, None)
@@ -126,14 +126,14 @@ def _deal_by_registry(model: Any, rules: RopeIndexRules, arguments: Arguments, s
     return notes
 
 
-def _deal_by_grids(media: dict[str, Any], samples: list[Sample], tokens: dict[str, int]) -> None:
-    ids = pad_sequence([each.ids for each in samples], batch_first=True, padding_value=-1)
+def _assign_by_grids(media: dict[str, Any], samples: list[Sample], tokens: dict[str, int]) -> None:
+    ids = pad_sequence([sample.ids for sample in samples], batch_first=True, padding_value=-1)
     rows = {"input_ids": ids, "attention_mask": ids != -1}
-    # Types that have drifted would mislead each sample as they do the batch.
+    # Misaligned token types would be as wrong for each sample as for the batch, so they are rebuilt.
     if not has_features(media, MODALITIES[1]) and "image" in tokens:
         rows[TYPES] = (ids == tokens["image"]).long()
     elif TYPES in samples[0].arguments:
-        rows[TYPES] = pad_sequence([each.arguments[TYPES][0].cpu() for each in samples], batch_first=True)
+        rows[TYPES] = pad_sequence([sample.arguments[TYPES][0].cpu() for sample in samples], batch_first=True)
     try:
         parts = split_batch({**media, **rows}, len(samples))
     except RopePatchError as error:
@@ -144,9 +144,9 @@ def _deal_by_grids(media: dict[str, Any], samples: list[Sample], tokens: dict[st
             sample.arguments[TYPES] = part[TYPES][:, : len(sample.ids)].to(sample.arguments[TYPES])
 
 
-def _deal_by_placeholders(key: str, value: Any, samples: list[Sample], token: int | None) -> None:
-    """It has an entry for each sample, for each that has placeholders, or for each equal share of those."""
-    counts = [1 if token is None else int((each.ids == token).sum()) for each in samples]
+def _assign_by_counts(key: str, value: Any, samples: list[Sample], token: int | None) -> None:
+    """Without grids, `value` has an entry for each sample with placeholders, each sample, or each equal run of them."""
+    counts = np.array([1 if token is None else int((sample.ids == token).sum()) for sample in samples])
     entries = len(value) if getattr(value, "ndim", 1) else 0
     if not entries:
         for sample in samples:
@@ -154,15 +154,13 @@ def _deal_by_placeholders(key: str, value: Any, samples: list[Sample], token: in
         return
     if not any(counts):
         return
-    holders = [min(count, 1) for count in counts]
-    if entries == sum(holders):
-        shares = holders
+    holders = np.minimum(counts, 1)
+    rows: Any
+    if entries == holders.sum():
+        rows = holders.nonzero()[0]
     elif entries == len(samples) and getattr(value, "ndim", 0) > 3 + key.startswith("pixel_values"):
-        shares = [1] * entries  # Each row's images, padded to one number.
-    elif not any(count * entries % sum(counts) for count in counts):
-        shares = [count * entries // sum(counts) for count in counts]
-    else:
-        raise Unchecked(f"There is no telling which of the {entries} entries of {key} belong to which sample.")
-    for sample, count, (start, end) in zip(samples, counts, pairwise([0, *accumulate(shares)]), strict=True):
-        if count:
-            sample.arguments[key] = value[start:end]
+        rows = np.arange(entries)  # Each row's images, padded to the same number.
+    elif (rows := rows_by_counts(counts * entries, np.full(entries, counts.sum()))) is None:
+        raise Unchecked(f"It is unclear which of the {entries} entries of {key} belong to which sample.")
+    for row in counts.nonzero()[0]:
+        samples[row].arguments[key] = value[slice(*rows.searchsorted([row, row + 1]).tolist())]

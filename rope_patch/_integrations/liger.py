@@ -6,8 +6,7 @@ from typing import Any
 
 from rope_patch._integrations.transformers.rotary import fusion
 from rope_patch._models import Family
-from rope_patch._patching import Ledger, NotNeeded, Patch, require
-from rope_patch._patching.ledger import Function
+from rope_patch._patching import Function, Ledger, NotNeeded, Patch, require
 
 
 def patches(families: Collection[Family]) -> Iterator[Patch]:

@@ -13,8 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from rope_patch._errors import RopePatchError
 from rope_patch._models import Family
-from rope_patch._patching import Ledger, Patch, parameter_names, require
-from rope_patch._patching.ledger import Function
+from rope_patch._patching import Function, Ledger, Patch, parameter_names, require
 from rope_patch._reporting import notices
 
 _MODULE = "megatron.core.fusions.fused_mla_yarn_rope_apply"

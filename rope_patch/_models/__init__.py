@@ -12,9 +12,9 @@ from rope_patch._models.sweep import PACK_BY_MASKS, PROVED
 __all__ = ["FAMILIES", "FOUND", "PACK_BY_MASKS", "PROVED", "Family", "MediaSpec", "modeling"]
 
 FAMILIES: dict[str, Family] = {family.name: family for family in (*TEXT_FAMILIES, *VISION_FAMILIES)}
-# Those of `PROVED` that have been met in a model, by module.
+# The swept architectures of which a model has been built or called, by module.
 FOUND: dict[str, Family] = {}
-# A program written for the first release may have registered any other family for itself.
+# Release 0.1.0 had only these, so a program written for it may register any other family itself.
 _ALWAYS_BUILT_IN = frozenset({
     "llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3",
     "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe",
@@ -34,7 +34,7 @@ def register(name: str, like: str, prefix: str, module: str | None) -> None:
         if other.source == "user" or other.name in _ALWAYS_BUILT_IN:
             raise RopePatchError(f"The family {other.name!r} is already registered, for {other.module}.")
         del FAMILIES[other.name]
-        # What is built in knows the family better than a likeness does.
+        # A built-in description of the same module is more exact than the user's `like=`.
         family = replace(other, name=name) if other.module == family.module else family
     FAMILIES[name] = family
 

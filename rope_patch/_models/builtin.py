@@ -61,7 +61,7 @@ _THINKER = replace(
 
 
 def _wrapping(family: Family, name: str, prefix: str) -> Family:
-    """A model that holds this family's tower and text model, which get their patches under that name."""
+    """A model that reuses `family`'s tower and text model, which are patched under that family's name."""
     own = replace(family.sibling(name, prefix), source="sweep", packs_by_masks=False, qk_norm=False)
     return replace(own, attention=None, rotary=None, vision_attention=None)
 

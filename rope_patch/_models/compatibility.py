@@ -1,4 +1,4 @@
-"""Checks that a model is all that its family's media spec says, since class names prove nothing."""
+"""Checks that a model's code behaves as its family's media spec says, since class names prove nothing."""
 
 import ast
 import inspect
@@ -14,7 +14,7 @@ from rope_patch._patching import Unsupported
 from rope_patch._patching.ledger import layers
 from rope_patch._patching.patch import home
 
-# Wider than it is long, and longer than it is wide.
+# Two video grids: in one the width determines the next position, and in the other the duration does.
 _VIDEOS = ((2, 4, 6), (5, 2, 2))
 _OPTIONS_OF_PLAIN_ATTENTION = frozenset({
     "attention_mask", "scaling", "dropout", "is_causal",
@@ -23,29 +23,29 @@ _OPTIONS_OF_PLAIN_ATTENTION = frozenset({
 
 
 def check(family: Family, module: ModuleType, model_class: Any, rules: RopeIndexRules) -> None:
-    """Raise `Unsupported`, with the reason, unless `multimodal_positions` would give this model its own results."""
+    """Raise `Unsupported`, with the reason, unless `multimodal_positions` preserves this model's results."""
     if family.source == "user":
         _check_config(model_class.config_class(), rules)
     if rules.spec.audio and not rules.computes_positions_apart:
-        raise Unsupported("this release's thinker throws away the positions that generate works out")
+        raise Unsupported("this release's thinker discards the position ids that generate computes")
     _check_placeholders(rules)
     if not all(rules.places_right(VIDEO, grid, seconds, 2) for grid in _VIDEOS for seconds in (0.75, 2.0)):
         raise Unsupported("its get_rope_index places a video in another way")
-    _must_keep(model_class, "visual", "rope_deltas")
+    _require_attributes(model_class, "visual", "rope_deltas")
     if family.source == "user" and rules.computes_positions_apart:
         _check_forward(source.Forward(module, model_class.__name__), rules)
     # A text model from another module is checked with that module's family.
     if family.attention is not None:
         forward = source.Forward(module, family.class_name(family.text_model), "position_ids")
         comparisons = (ast.unparse(node) for node in forward.nodes if isinstance(node, ast.Compare))
-        if not any(each.startswith("position_ids") and each.endswith("== 4") for each in comparisons):
+        if not any(text.startswith("position_ids") and text.endswith("== 4") for text in comparisons):
             raise Unsupported(f"{forward.label} does not take a row of text positions beside time, height and width")
     methods = (getattr(model_class, name) for name in POSITION_METHODS if hasattr(model_class, name))
-    source.vouched_for.update(each for method in methods for each in layers(method) if home(each) == module.__name__)
+    source.vouched_for.update(layer for method in methods for layer in layers(method) if home(layer) == module.__name__)
 
 
 def check_tower(forward: source.Forward) -> None:
-    _must_keep(forward.owner, "config", "num_heads", "head_dim")
+    _require_attributes(forward.owner, "config", "num_heads", "head_dim")
     if unknown := forward.keywords_to("attention_interface") - _OPTIONS_OF_PLAIN_ATTENTION:
         raise Unsupported(f"{forward.label} gives its attention {', '.join(sorted(unknown))}, which the kernel lacks")
 
@@ -66,7 +66,7 @@ def _check_config(config: Any, rules: RopeIndexRules) -> None:
 def _check_forward(forward: source.Forward, rules: RopeIndexRules) -> None:
     writes = [node for node in forward.nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
     once = sum(ast.unparse(node).startswith("position_ids") for node in writes) == 1
-    if not (once and forward.calls_to(COMPUTE_POSITIONS) and rules.forward_takes_them_as_they_are()):
+    if not (once and forward.calls_to(COMPUTE_POSITIONS) and rules.forward_uses_rope_index_unchanged()):
         raise Unsupported(f"{forward.label} does not use the positions of get_rope_index as they are")
 
 
@@ -81,7 +81,7 @@ def _check_placeholders(rules: RopeIndexRules) -> None:
             raise Unsupported(f"its {modality.name}s are written with another placeholder")
 
 
-def _must_keep(owner: Any, *attributes: str) -> None:
-    builders = (vars(base)["__init__"] for base in owner.__mro__[:-1] if "__init__" in vars(base))
-    if missing := set(attributes).difference(*(inspect.unwrap(each).__code__.co_names for each in builders)):
+def _require_attributes(owner: Any, *attributes: str) -> None:
+    constructors = (vars(base)["__init__"] for base in owner.__mro__[:-1] if "__init__" in vars(base))
+    if missing := set(attributes).difference(*(inspect.unwrap(init).__code__.co_names for init in constructors)):
         raise Unsupported(f"{owner.__name__} has no {', '.join(sorted(missing))}")

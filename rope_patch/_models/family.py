@@ -1,4 +1,4 @@
-"""Where a model family's classes are."""
+"""Describes a model family: the names of its classes, and the features that decide which patches it gets."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -13,13 +13,13 @@ class Family:
     name: str
     prefix: str
     module: str
-    # "sweep": of an architecture that the tests have proved, and offered each patch whose check it passes on this
-    # release. "user": given to `register_family`.
+    # "sweep": tested by the model sweep, and given each patch whose check it passes on the installed release.
+    # "user": added with `register_family`.
     source: Literal["built in", "sweep", "user"] = "built in"
     attention: str | None = "{}Attention"
     rotary: str | None = "{}RotaryEmbedding"
     text_model: str = "{}Model"
-    # Whether masks, and restarts of linear attention, are all it takes to keep packed samples apart.
+    # Whether attention masks and linear-attention resets are enough to keep packed samples apart.
     packs_by_masks: bool = True
     # Whether each head of q and k has an RMSNorm.
     qk_norm: bool = False

@@ -19,7 +19,7 @@ class MediaSpec:
     video_time: Literal["frames", "seconds", "timestamps"]
     # The config's keys for the image and video placeholders, and for the markers before and after them.
     token_keys: tuple[str, ...] = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
-    # Where frames are written with the image placeholder: its keys for the markers around a whole video.
+    # For families that write frames with the image placeholder: the keys for the markers around a whole video.
     video_marker_keys: tuple[str, ...] = ()
     # The tower's settings whose product is the width of a pixel row.
     patch_keys: tuple[str, ...] = ("in_channels", "temporal_patch_size", "patch_size", "patch_size")
@@ -41,7 +41,7 @@ class MediaSpec:
         return Scheme(image, video, start, end, tower.spatial_merge_size, self.video_time, rate, markers, audio)
 
     def blank(self, config: Any, modality: Modality, device: torch.device) -> dict[str, Any]:
-        """The pixels and grid of an image, video or audio of one token."""
+        """Dummy pixels and a grid for an image, video or audio clip of one token."""
         if modality is AUDIO:
             return {
                 modality.pixels: torch.zeros(1, config.audio_config.num_mel_bins, 4, device=device),

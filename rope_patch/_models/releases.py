@@ -1,4 +1,4 @@
-"""All that differs between releases of transformers. Each difference is found by looking, never by version number."""
+"""The differences between transformers releases. Each is detected from the installed code, never from a version."""
 
 import ast
 import functools
@@ -45,17 +45,17 @@ def length_of(cache: Any) -> Any:
 
 
 def past_length(arguments: Arguments) -> Any:
-    """How many tokens came before this call's, as a number or a tensor."""
+    """The number of cached tokens before this call's, as an int or a tensor."""
     past = length_of(cache_of(arguments))
     if (isinstance(past, Tensor) or past) and arguments.get("cache_position") is not None:
-        # Up to 5.3 this is what counts: it outlasts eviction, and a static cache mistakes padding for empty slots.
+        # Up to 5.3, prefer this: it survives eviction, and a static cache mistakes padding for empty slots.
         return arguments["cache_position"][0]
     # A static cache updates its count in place, and some give it an axis.
     return past.reshape(()).clone() if isinstance(past, Tensor) else past
 
 
 def resize_for_mask(arguments: dict[str, Any], rows: int, length: int) -> None:
-    """Make a mask builder's arguments those of a batch of this shape, with no cache."""
+    """Edit a mask builder's arguments to describe a batch of this shape without a cache."""
     name = "inputs_embeds" if "inputs_embeds" in arguments else "input_embeds"
     arguments[name] = arguments[name].new_empty(rows, length, 0)
     if arguments.get("cache_position") is not None:
@@ -63,7 +63,7 @@ def resize_for_mask(arguments: dict[str, Any], rows: int, length: int) -> None:
 
 
 def crop_leaves_state_behind(cache: Any) -> bool:
-    """Before 5.27, cropping a cache does not take linear attention's recurrent state back."""
+    """Before 5.27, cropping a cache does not roll back linear attention's recurrent state."""
     layers = (layer for layer in getattr(cache, "layers", ()) if hasattr(layer, "recurrent_states"))
     return any(not hasattr(layer, "recurrent_states_history") for layer in layers)
 
@@ -75,17 +75,17 @@ def checkpoints_without_gradients() -> bool:
 
 
 def chunks_keep_positions(mixin: type) -> bool:
-    """Before transformers 5, each chunk of a prefill is numbered by its columns."""
+    """Before transformers 5, each chunk of a prefill gets its column indices as position ids."""
     return not hasattr(mixin, "_prefill_chunking")
 
 
 def chunks_keep_media(mixin: type) -> bool:
-    """After 5.17, a chunked prefill also cuts images and M-RoPE ids, and starts behind what the cache holds."""
+    """After 5.17, a chunked prefill also splits images and M-RoPE ids, and starts after the cached tokens."""
     return hasattr(mixin, "_prefill") and "mm_encoder_outputs" in inspect.unwrap(mixin._prefill).__code__.co_consts
 
 
 def looks_up_eager(table: Any) -> bool:
-    """Whether layers ask the table of attention functions for the eager one too."""
+    """Whether layers also look up eager attention in the registry of attention functions."""
     return hasattr(table, "get_interface")
 
 
@@ -113,7 +113,7 @@ def _passes_cached_state(mixer_class: Any) -> bool:
 
 
 def bound_kernel(function: Any, device: torch.device) -> Any:
-    """What one of linear attention's functions will run: a hub kernel, a package's, or None for transformers' own."""
+    """The kernel behind a linear-attention function: from the hub, from a package, or None for transformers' own."""
     if isinstance(function, torch.nn.Module):
         own = type(function).forward
         # A hub kernel is bound to the running layer's copy of the function, or in older releases to the function.
@@ -139,14 +139,14 @@ def _closure(function: Any) -> dict[str, Any]:
 
 @functools.lru_cache(64)
 def takes(kernel: Any, option: str) -> bool:
-    """Whether a kernel has this parameter, or picks it out of its keywords as the hub's do."""
+    """Whether a kernel has this parameter, or reads it from its keyword arguments as hub kernels do."""
     code = getattr(inspect.unwrap(kernel), "__code__", None)
     return code is not None and (option in code.co_consts or option in inspect.signature(kernel).parameters)
 
 
 @functools.cache
 def loses_dynamic_length(rope_utils: ModuleType) -> bool:
-    """From 5.0 to 5.5, dynamic NTK notes its length under a name that it never reads, and so never goes back."""
+    """From 5.0 to 5.5, dynamic NTK stores its length under a name that it never reads, so it never resets."""
     return 'setattr(self, f"{layer_type}_max_seq_len_cached"' in inspect.getsource(rope_utils.dynamic_rope_update)
 
 
@@ -160,14 +160,14 @@ def has_rope_parameters(config_class: type) -> bool:
 
 
 def joining_class(family: Family, module: ModuleType) -> Any:
-    """The class whose forward joins tower and text model. Up to 5.17, an Omni thinker does that beside its head."""
+    """The class whose forward joins the tower and the text model. Up to 5.17, an Omni thinker also has the head."""
     outer = getattr(module, family.class_name(family.generation_model), None)
     name = family.class_name(family.multimodal_model)
     return outer if hasattr(outer, "get_rope_index") and not hasattr(module, name) else require(module, name)
 
 
 def joining_model(model: Any) -> Any:
-    """The same for a model with a head."""
+    """The module that joins the tower and the text model, given a model with a head."""
     return model.model if hasattr(model.model, "get_rope_index") else model
 
 

@@ -1,4 +1,4 @@
-"""What the installed `get_rope_index` does, found by calling it on a few tokens."""
+"""Finds out how the installed `get_rope_index` behaves by calling it on a few tokens."""
 
 import functools
 from types import SimpleNamespace
@@ -10,7 +10,7 @@ from torch import Tensor
 from rope_patch._batch.arguments import TYPES
 from rope_patch._batch.host import to_host
 from rope_patch._batch.media import IMAGE, SECONDS, VIDEO, Modality, blocks_of
-from rope_patch._batch.positions import own_positions
+from rope_patch._batch.positions import positions_from_zero
 from rope_patch._batch.slots import Tokens, place
 from rope_patch._models.media import AUDIO_KEYS, MediaSpec
 from rope_patch._patching import Unsupported, parameter_names, require
@@ -23,7 +23,7 @@ _TEXT = 20
 
 
 def rules_of(model_class: type, spec: MediaSpec) -> "RopeIndexRules":
-    """Found once for as long as the class keeps its methods, since patches are put back again and again."""
+    """The rules are cached until the class's methods change, because patches are reinstalled often."""
     return _rules(model_class, spec, *(getattr(model_class, name, None) for name in POSITION_METHODS))
 
 
@@ -35,11 +35,11 @@ def _rules(model_class: type, spec: MediaSpec, *methods: Any) -> "RopeIndexRules
 class RopeIndexRules:
     def __init__(self, model_class: type, spec: MediaSpec) -> None:
         self._class, self.spec = model_class, spec
-        self._stock = require(model_class, "get_rope_index")
-        self.parameters = parameter_names(self._stock, "input_ids", "image_grid_thw", "attention_mask")
+        self._unpatched = require(model_class, "get_rope_index")
+        self.parameters = parameter_names(self._unpatched, "input_ids", "image_grid_thw", "attention_mask")
         self.reads_types = TYPES in self.parameters
         self.computes_positions_apart = hasattr(model_class, COMPUTE_POSITIONS)
-        # Where this is False, a text-only forward numbers the columns and ignores the mask.
+        # If this is False, a text-only forward pass uses the column indices as positions and ignores the mask.
         self.text_skips_padding = not self.computes_positions_apart or spec.audio is not None
         self.places_right = functools.lru_cache(256)(self._agrees)
 
@@ -50,12 +50,12 @@ class RopeIndexRules:
         self.deltas_count_padding = delta != expected_delta
 
     def misplaces(self, modality: Modality, grid: tuple[int, ...], seconds: float, rate: float) -> bool:
-        """Whether stock gets the time of such an image or video wrong. A release that gets time right is not asked."""
-        mended = all(self.places_right(VIDEO, (5, 2, 2), each, 2) for each in (0.75, 2.0))
-        return not mended and not self.places_right(modality, grid, seconds, rate)
+        """Whether transformers gives such an image or video wrong time ids. Releases with that fixed skip the probe."""
+        is_fixed = all(self.places_right(VIDEO, (5, 2, 2), interval, 2) for interval in (0.75, 2.0))
+        return not is_fixed and not self.places_right(modality, grid, seconds, rate)
 
-    def forward_takes_them_as_they_are(self) -> bool:
-        """Whether the method through which the forward asks for positions passes on what `get_rope_index` gives."""
+    def forward_uses_rope_index_unchanged(self) -> bool:
+        """Whether `compute_3d_position_ids` returns the result of `get_rope_index` unchanged."""
         model, marked = self.bare_model(), torch.arange(12, device="cpu").view(3, 1, 4)
         vars(model).update(rope_deltas=None, get_rope_index=lambda *_, **__: (marked.clone(), marked[0, :, :1]))
         ids, grids = torch.ones_like(marked[0]), torch.tensor([[1, 4, 4]], device="cpu")
@@ -65,7 +65,7 @@ class RopeIndexRules:
         return positions is not None and torch.equal(positions, marked)
 
     def bare_model(self, tokens_per_second: float = 1) -> Any:
-        """An instance with no weights, and only those settings that the spec names. Its tokens count up from 1."""
+        """An instance without weights, whose config has only the keys that the spec names. Token ids start at 1."""
         keys = (*self.spec.token_keys, *self.spec.video_marker_keys, *(AUDIO_KEYS if self.spec.audio else ()))
         config = SimpleNamespace(**{key: token for token, key in enumerate(keys, 1)})
         config.vision_config = SimpleNamespace(spatial_merge_size=2, tokens_per_second=tokens_per_second)
@@ -79,31 +79,39 @@ class RopeIndexRules:
     def _agrees(self, modality: Modality, grid: tuple[int, ...], seconds: float, rate: float) -> bool:
         try:
             positions, _, expected, _ = self._compare(modality, grid, seconds, rate)
-        except Exception:  # during a run the answer only decides on a notice, so it must never stop one
+        except Exception:  # during training the answer only decides on a notice, so it must never raise
             return False
         return torch.equal(positions[..., 1:], expected[..., 1:])
 
     def _compare(
         self, modality: Modality, grid: tuple[int, ...], seconds: float, tokens_per_second: float
     ) -> tuple[Tensor, float, Tensor, float]:
-        """Stock's positions and delta, then ours, for a row of one pad, some text and one image or video."""
+        """Transformers' position ids and delta, then the plugin's, for a pad token, text and one image or video."""
         model = self.bare_model(tokens_per_second)
         scheme = self.spec.scheme(model.config)
         grids, times = torch.tensor([grid], device="cpu"), torch.tensor([seconds], device="cpu")
-        blocks, own = blocks_of(modality, grids.numpy(), scheme, times.numpy()), scheme.token(modality)
-        row = [token for size in blocks.sizes for token in (scheme.start_token, *[own] * size, scheme.end_token)]
+        blocks, placeholder = blocks_of(modality, grids.numpy(), scheme, times.numpy()), scheme.token(modality)
+        row = [
+            token for size in blocks.sizes for token in (scheme.start_token, *[placeholder] * size, scheme.end_token)
+        ]
         framed = scheme.video_markers if modality is VIDEO else None
         ids = torch.tensor([[0, _TEXT, *([framed[0], *row, framed[1]] if framed else row)]], device="cpu")
         tokens = Tokens(*to_host([ids, ids != 0]))
-        expected, expected_delta = own_positions(tokens, [place(tokens, blocks, scheme)], scheme, ids.device, None, 0)
+        expected, expected_delta = positions_from_zero(
+            tokens, [place(tokens, blocks, scheme)], scheme, ids.device, None, 0
+        )
 
-        arguments = {"attention_mask": (ids != 0).long(), modality.grids: grids, TYPES: (ids == own) * own}
+        arguments = {
+            "attention_mask": (ids != 0).long(),
+            modality.grids: grids,
+            TYPES: (ids == placeholder) * placeholder,
+        }
         if modality is not IMAGE:
             arguments[SECONDS] = arguments[SECONDS_PARAMETER] = times
         known = {name: value for name, value in arguments.items() if name in self.parameters}
-        written = ids.masked_fill(ids == own, scheme.image_token) if framed else ids
+        written = ids.masked_fill(ids == placeholder, scheme.image_token) if framed else ids
         try:
-            positions, delta = self._stock(model, input_ids=written, **known)
+            positions, delta = self._unpatched(model, input_ids=written, **known)
         except (AttributeError, TypeError, RuntimeError, IndexError) as error:
             raise Unsupported(f"its get_rope_index needs other settings or tokens than are known ({error})") from error
         return positions, float(delta), expected[1:], float(expected_delta[0, 0])

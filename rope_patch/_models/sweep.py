@@ -1,6 +1,6 @@
-"""What the model sweep in the tests has shown of transformers' architectures, by the name of their folder."""
+"""The results of the model sweep in the tests, by the name of each architecture's folder in transformers."""
 
-# Masks, and restarts of the gated delta rule, keep packed samples apart in these.
+# In these, attention masks and resets of the gated delta rule keep packed samples apart.
 _BY_MASKS = """
     afmoe apertus apertus1p5 arcee aria axk1 beam bitnet cohere cohere2 cohere2_moe cwm deepseek_v2 deepseek_v3
     diffllama dory dots1 ergo ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe flex_olmo flint gemma gemma2 gemma3
@@ -11,7 +11,7 @@ _BY_MASKS = """
     phi phi3 phi4_multimodal phimoe qwen2 qwen2_moe qwen3 qwen3_5 qwen3_5_moe qwen3_moe qwen3_next sarvam_mla sarvam_moe
     seed_oss smollm3 solar_open starcoder2 vaultgemma youtu
 """
-# These mix tokens in other ways too, or do not let their layers show what they were given. Their batches are unpacked.
+# These also mix tokens in other ways, or their layers cannot confirm the boundaries. Their batches are unpacked.
 _BY_UNPACKING = """
     axk2 bamba bart bert bert_generation big_bird bigbird_pegasus biogpt blenderbot blenderbot_small bloom camembert
     codegen ctrl data2vec deepseek_v32 deepseek_v4 doge electra emu3 ernie falcon falcon_h1 falcon_mamba git glm_moe_dsa
@@ -25,5 +25,5 @@ _BY_UNPACKING = """
 PACK_BY_MASKS = frozenset(_BY_MASKS.split())
 # Each of these gets the fast paths whose probes it passes.
 PROVED = PACK_BY_MASKS.union(_BY_UNPACKING.split())
-# Right padding changes their results, so not even unpacking serves.
+# Right padding changes their results, so even unpacking does not help.
 READ_THEIR_PADDING = frozenset({"cpmant", "prophetnet"})

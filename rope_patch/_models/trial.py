@@ -1,4 +1,4 @@
-"""Tries a patch on a tiny model of a family that a user has registered, and keeps it only if that comes out right."""
+"""Tests the packing patch on a tiny model of a family that a user has registered, and keeps it only if it is right."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -15,16 +15,16 @@ _LENGTHS = (7, 2, 9)
 
 
 def on_trial(name: str, install: Callable[..., None], family: Family, module: ModuleType, ledger: Ledger) -> None:
-    """The other patches probe each function that they replace. Whether masks suffice shows only in a whole model."""
+    """Install a patch. Only packing needs a whole model as its test; the others probe the functions they replace."""
     install(family, module, ledger)
     if name != ("linear_attention_packing" if family.linear_attention else "packing"):
         return
-    # Its forward, and not the model, is called, or the fallback would step in.
+    # Call `forward` directly, because calling the model would use the unpacking fallback.
     model = _tiny(require(module, family.class_name(family.text_model)))
     ids = torch.randint(5, 200, (1, sum(_LENGTHS)))
     positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None]
     with torch.no_grad(), availability.without_kernels(), notices.withheld() as repairs:
-        alone = torch.cat([model.forward(input_ids=each, use_cache=False)[0] for each in ids.split(_LENGTHS, 1)], 1)
+        alone = torch.cat([model.forward(input_ids=part, use_cache=False)[0] for part in ids.split(_LENGTHS, 1)], 1)
         packed = model.forward(input_ids=ids, position_ids=positions, attention_mask=torch.ones_like(ids))[0]
     if "unpacked samples" in repairs or not torch.allclose(packed, alone, atol=1e-3):
         raise Unsupported(

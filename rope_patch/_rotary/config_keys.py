@@ -1,4 +1,4 @@
-"""Makes rotary settings count however they reach a config: in its file, as arguments, or by assignment."""
+"""Makes rotary settings take effect however they reach a config: from its file, as arguments, or by assignment."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -6,14 +6,13 @@ from types import ModuleType
 from typing import Any
 
 from rope_patch._models import FAMILIES, PROVED, Family, releases
-from rope_patch._patching import Ledger, require
+from rope_patch._patching import Function, Ledger, require
 from rope_patch._patching.engine import engine
-from rope_patch._patching.ledger import Function
 from rope_patch._rotary import merging, settings
 from rope_patch._rotary.linked import link
 from rope_patch._rotary.merging import KEYS, PARAMETERS, SCALING, THETA
 
-# The ids of the configs whose base constructor is running. What it assigns is no edit.
+# The ids of the configs whose base constructor is running. Its assignments are not edits by the user.
 _being_built: set[int] = set()
 
 
@@ -21,14 +20,14 @@ def install(configuration_utils: ModuleType, ledger: Ledger) -> None:
     base = releases.config_base(configuration_utils)
     ledger.wrap(base, "__post_init__" if hasattr(base, "__post_init__") else "__init__", _on_construction)
     ledger.replace(base, "from_dict", classmethod(_on_loading(base.from_dict.__func__)))
-    # A class with checked fields holds on to the `__setattr__` that it inherited when it was defined.
+    # A strict dataclass keeps the `__setattr__` that it inherited when it was defined.
     for config_class in dict.fromkeys(_with_subclasses(base)):
         if "__setattr__" in vars(config_class):
             ledger.wrap(config_class, "__setattr__", _on_assignment)
 
 
 def install_check(family: Family, module: ModuleType, ledger: Ledger) -> None:
-    """A config that defines no frequencies may be loaded and mended. It is refused when a model is built from it."""
+    """Refuse invalid settings only when a model is built, so that such a config can still be loaded and fixed."""
 
     def build(init: Function) -> Function:
         def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -36,8 +35,8 @@ def install_check(family: Family, module: ModuleType, ledger: Ledger) -> None:
             if _is_known(type(config)):
                 key = _scaling_key(config)
                 # Its dict may have been edited in place.
-                if (held := vars(config).get(key)) and (tidy := merging.tidied(key, held)) != held:
-                    vars(config)[key] = tidy
+                if (stored := vars(config).get(key)) and (normalised := merging.tidied(key, stored)) != stored:
+                    vars(config)[key] = normalised
             try:
                 init(self, *args, **kwargs)
             except (KeyError, TypeError):
@@ -94,7 +93,7 @@ def _on_construction(init: Function) -> Function:
     def initialise(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not _is_known(type(self)):
             return init(self, *args, **kwargs)
-        # The subclass has taken some of the keys, and passes the others on.
+        # The subclass has set some of the keys as attributes, and passes the others as arguments.
         given = {key: value for key, value in (vars(self) | kwargs).items() if key in KEYS}
         kwargs = {key: value for key, value in kwargs.items() if key not in KEYS}
         for key, value in merging.loaded(given, releases.has_rope_parameters(type(self))).items():
@@ -121,7 +120,7 @@ def _on_assignment(set_attribute: Function) -> Function:
         if text is self:  # for whatever else transformers does on an assignment
             return set_attribute(self, key, changes.get(key, changes.get(PARAMETERS)))
         # A copy at the top of a nested config must not go stale.
-        vars(self).update({name: each for name, each in changes.items() if name in vars(self) or name == THETA})
+        vars(self).update({name: new for name, new in changes.items() if name in vars(self) or name == THETA})
 
     return assign
 
@@ -134,6 +133,6 @@ def _is_edit(config: Any, key: str, value: Any) -> bool:
         return False
     if text.model_type == "olmo_hybrid" and (key, value) == (PARAMETERS, None):  # its way to turn the rotation off
         return False
-    # Transformers puts a dict back after filling it in, or starts an empty one. Others copy a text config's to the top.
-    is_put_back = isinstance(value, Mapping) and value is vars(text).get(_scaling_key(text))
-    return not is_put_back and (key, value) != (PARAMETERS, {})
+    # Transformers reassigns a dict after completing it, or starts an empty one. Others copy a text config's to the top.
+    is_reassigned = isinstance(value, Mapping) and value is vars(text).get(_scaling_key(text))
+    return not is_reassigned and (key, value) != (PARAMETERS, {})

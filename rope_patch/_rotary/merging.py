@@ -1,4 +1,4 @@
-"""Joins the keys under which a config may hold its rotary settings into those that the installed release reads."""
+"""Merges `rope_theta`, `rope_scaling` and `rope_parameters` into the keys that the installed release reads."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,18 +18,18 @@ from rope_patch._rotary.spelling import (
 )
 
 THETA, SCALING, PARAMETERS = KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
-# Where a config keeps that of its text model, or one that holds it.
+# The attributes under which a config nests its text model's config.
 NESTED = ("text_config", "thinker_config")
-# Of settings by layer type, these are the ones that see the whole context, and that transformers gives a scaling to.
+# Where settings differ by layer type, a scaling goes to this type, which sees the whole context.
 FULL = "full_attention"
-# What else the frequencies depend on.
-_BESIDE = ("max_position_embeddings", "original_max_position_embeddings", "partial_rotary_factor")
+# The other config keys that the frequencies depend on.
+_RELATED_KEYS = ("max_position_embeddings", "original_max_position_embeddings", "partial_rotary_factor")
 
 Settings = dict[str, Any]
 
 
 def loaded(given: Mapping[str, Any], modern: bool) -> Settings:
-    """The arguments for a config's constructor.
+    """Return the arguments for a config's constructor.
 
     Args:
         given: What a config.json holds, or some of it.
@@ -38,61 +38,69 @@ def loaded(given: Mapping[str, Any], modern: bool) -> Settings:
     found = with_known_keys(given, KEYS)
     for name in NESTED:
         if isinstance(found.get(name), dict):
-            return _moved_down(found, name, modern)
-    found.update({key: value_of(key, found[key]) for key in _BESIDE if isinstance(found.get(key), str)})
+            return _moved_to_text_config(found, name, modern)
+    found.update({key: value_of(key, found[key]) for key in _RELATED_KEYS if isinstance(found.get(key), str)})
     theta, scaling, parameters = _read(found)
     if by_layer_type(parameters) and not modern:
         say("this transformers ignores the config's rope_parameters, which differ by layer type. Use transformers 5.")
         parameters = None
     if theta is not None and not by_layer_type(scaling or parameters):
-        if scaling:  # beside it, transformers goes by the outer theta
+        if scaling:  # with rope_scaling, transformers uses the top-level theta
             scaling.update({THETA: theta} if (parameters or THETA in scaling) and not scaling.get(THETA) else {})
         elif parameters and not parameters.get(THETA):
             parameters[THETA] = theta
         elif parameters and parameters[THETA] != theta:
-            say(f"the config has rope_theta {theta!r}, and {parameters[THETA]!r} in rope_parameters, which counts.")
+            say(f"the config has rope_theta {theta!r}, and {parameters[THETA]!r} in rope_parameters, which is used.")
     if parameters and scaling:
         parameters = _rescaled(parameters, scaling, modern)
         scaling = None
         del found[SCALING]  # some classes let even a None replace the parameters
     elif scaling:
-        scaling = _typed(scaling, modern)
+        scaling = _with_rope_type(scaling, modern)
     if not modern and (parameters or THETA in (scaling or ())):
         older = for_transformers_4(parameters or scaling or {})
         if older.get(THETA, theta) != theta or kind_of(older[SCALING]) not in (*UNSCALED, kind_of(found.get(SCALING))):
-            message = f"this transformers would ignore the config's {parameters or scaling}. It counts."
+            message = (
+                f"this transformers version ignores the config's {parameters or scaling}, so rope_patch applied it."
+            )
             notices.repaired("config_keys", message)
         return {key: value for key, value in found.items() if key != PARAMETERS} | older
     settled = {THETA: theta, SCALING: scaling, PARAMETERS: parameters or found.get(PARAMETERS) or None}
     return found | {key: value for key, value in settled.items() if key in found}
 
 
-def assigned(held: Mapping[str, Any], key: str, value: Any, modern: bool) -> Settings:
+def assigned(attributes: Mapping[str, Any], key: str, value: Any, modern: bool) -> Settings:
     """The attributes to set so that an assignment to one of `KEYS` takes effect, and changes nothing else."""
-    now = held.get(PARAMETERS if modern else SCALING) or {}
+    current = attributes.get(PARAMETERS if modern else SCALING) or {}
     if key == THETA:
         changes = {THETA: value_of(THETA, value)}
-        if by_layer_type(now):
+        if by_layer_type(current):
             say(f"rope_theta={value!r} does nothing in this config. Set it for each layer type, in rope_parameters.")
-        elif modern and value is not None and now.get(THETA) != changes[THETA]:
-            changes[PARAMETERS] = {**now, **changes}
-            notices.repaired("config_keys", "this transformers would ignore a config's new rope_theta. It counts.")
+        elif modern and value is not None and current.get(THETA) != changes[THETA]:
+            changes[PARAMETERS] = {**current, **changes}
+            notices.repaired(
+                "config_keys",
+                "this transformers version ignores assignments to config.rope_theta, so rope_patch copied the value "
+                "into rope_parameters.",
+            )
         return changes
     new = tidied(key, value, complete=False)
     flattens = (
-        by_layer_type(now)
+        by_layer_type(current)
         and not by_layer_type(new)
-        and (not now.get(FULL) or (key == PARAMETERS and THETA in (new or ())))
+        and (not current.get(FULL) or (key == PARAMETERS and THETA in (new or ())))
     )
-    if flattens or (by_layer_type(new) and not by_layer_type(now)):
+    if flattens or (by_layer_type(new) and not by_layer_type(current)):
         return {PARAMETERS if modern else key: value}
-    parameters = _rescaled(now, new or {"rope_type": "default"}, modern)
+    parameters = _rescaled(current, new or {"rope_type": "default"}, modern)
     if not modern:
-        changes = for_transformers_4(parameters) | ({PARAMETERS: None} if PARAMETERS in {*held, key} else {})
+        changes = for_transformers_4(parameters) | ({PARAMETERS: None} if PARAMETERS in {*attributes, key} else {})
         # An assigned dict stays a dict, because the user may go on to fill it.
         return changes | ({SCALING: changes[SCALING] or {"rope_type": "default"}} if isinstance(value, Mapping) else {})
     # A rope_theta that was assigned earlier must not go stale.
-    return {PARAMETERS: parameters} | ({THETA: parameters[THETA]} if THETA in held and THETA in parameters else {})
+    return {PARAMETERS: parameters} | (
+        {THETA: parameters[THETA]} if THETA in attributes and THETA in parameters else {}
+    )
 
 
 def _read(found: Mapping[str, Any]) -> tuple[Any, Any, Any]:
@@ -103,27 +111,27 @@ def _read(found: Mapping[str, Any]) -> tuple[Any, Any, Any]:
     )
 
 
-def _rescaled(now: Mapping[str, Any], new: Settings, modern: bool) -> Settings:
-    """The settings `new`, and those of `now` that outlive a change of scaling."""
-    if by_layer_type(now):
-        if not (by_layer_type(new) or now.get(FULL)):
+def _rescaled(current: Mapping[str, Any], new: Settings, modern: bool) -> Settings:
+    """Merge the `new` scaling with the current settings that do not belong to a scaling, such as theta."""
+    if by_layer_type(current):
+        if not (by_layer_type(new) or current.get(FULL)):
             raise RopePatchError(
-                f"The config's rotary settings differ by layer type, and it is not clear which of {list(now)} is to "
+                f"The config's rotary settings differ by layer type, and it is unclear which of {list(current)} is to "
                 f"get the scaling {new}. Put it under that name in 'rope_parameters'."
             )
-        layers = new if by_layer_type(new) else {**now, FULL: new}
+        layers = new if by_layer_type(new) else {**current, FULL: new}
         return {
-            name: _rescaled(now.get(name) or {}, each, modern) if isinstance(each, dict) else each
-            for name, each in layers.items()
+            name: _rescaled(current.get(name) or {}, layer, modern) if isinstance(layer, dict) else layer
+            for name, layer in layers.items()
         }
-    kept = {key: now[key] for key in KEPT_KEYS if now.get(key) is not None and key not in new}
+    kept = {key: current[key] for key in KEPT_KEYS if current.get(key) is not None and key not in new}
     if kept:
-        notices.say_once("config_keys", f"the config's new rotary scaling does not give {kept}. That is kept.")
-    return _typed(new, modern) | kept
+        notices.say_once("config_keys", f"the config's new rotary scaling does not set {kept}, so those are kept.")
+    return _with_rope_type(new, modern) | kept
 
 
-def _typed(settings: Settings, modern: bool) -> Settings:
-    """With a ``rope_type``, since not every family reads ``type``. On transformers 4, Phi-3 accepts no further key."""
+def _with_rope_type(settings: Settings, modern: bool) -> Settings:
+    """Add ``rope_type``, since not every family reads ``type``. On transformers 4, Phi-3 accepts no extra key."""
     if by_layer_type(settings) or ("long_factor" in settings and not modern):
         return settings
     return {**settings, "rope_type": rope_type_for(kind_of(settings))}
@@ -135,12 +143,12 @@ def for_transformers_4(parameters: Mapping[str, Any]) -> Settings:
     return {**outer, SCALING: None if scaling == {"rope_type": "default"} else scaling}
 
 
-def _moved_down(outer: Settings, name: str, modern: bool) -> Settings:
-    """Settings beside a nested config are ignored by transformers. Some of its releases save a copy there."""
+def _moved_to_text_config(outer: Settings, name: str, modern: bool) -> Settings:
+    """Move top-level settings into the text config. Transformers ignores them, though some releases save a copy."""
     inner = loaded(outer[name], modern)
     if not any(outer.get(key) for key in KEYS):
         return outer | {name: inner}
-    if any(isinstance(inner.get(each), dict) for each in NESTED):
+    if any(isinstance(inner.get(key), dict) for key in NESTED):
         moved = {key: outer.pop(key) for key in KEYS if key in outer}
         return outer | {name: loaded(moved | inner, modern)}
     theta, scaling, parameters = _read(outer)
@@ -154,10 +162,12 @@ def _moved_down(outer: Settings, name: str, modern: bool) -> Settings:
         kind_of(below),
         below.get("factor"),
     ):
-        say(f"the config has the rotary scaling {above} at its top, and {below} in {name}, which counts.")
+        say(f"the config has the rotary scaling {above} at its top, and {below} in {name}, which is used.")
     if theta and own_theta and theta != own_theta:
-        say(f"the config has rope_theta {theta!r} at its top, and {own_theta!r} in {name}, which counts.")
+        say(f"the config has rope_theta {theta!r} at its top, and {own_theta!r} in {name}, which is used.")
     if moved:
-        notices.repaired("config_keys", f"transformers would ignore {moved} at the top of the config. It is in {name}.")
+        notices.repaired(
+            "config_keys", f"transformers ignores {moved} at the top of the config, so it was moved to {name}."
+        )
         outer, inner = {key: value for key, value in outer.items() if key not in KEYS}, loaded(inner | moved, modern)
     return outer | {name: inner}

@@ -1,17 +1,17 @@
-"""A model's rotary settings in one spelling, and the lengths that they cover."""
+"""A model's rotary settings in one format for all releases, and the context length that they cover."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 from rope_patch._errors import RopePatchError
+from rope_patch._rotary.spelling import kind_of, rope_type_for, value_of
 
-# Angles are worked out in fp32, where larger positions no longer differ from their neighbours.
+# Angles are computed in fp32, which cannot tell larger consecutive positions apart.
 LONGEST = 2**24
 
-# Keys that say how a head is laid out. They outlive a change of scaling.
+# Keys that do not belong to a scaling, and are kept when it changes.
 KEPT_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -34,15 +34,13 @@ class Scaling:
         parameters: dict[str, Any] = {"rope_type": "default"}
         for source in filter(None, sources):
             parameters.update({key: value for key, value in source.items() if value is not None and key != "type"})
-            parameters["rope_type"] = source.get("rope_type") or source.get("type") or parameters["rope_type"]
-        if parameters["rope_type"] == "mrope":  # Qwen2-VL's name for a layout, not a scaling
-            parameters["rope_type"] = "default"
+            parameters["rope_type"] = rope_type_for(kind_of(source) or parameters["rope_type"])
         if parameters["rope_type"] in ("yarn", "longrope", "llama3"):
-            parameters[_ORIGINAL] = int(_positive(_ORIGINAL, parameters.get(_ORIGINAL, limit)))
+            parameters[_ORIGINAL] = int(value_of(_ORIGINAL, parameters.get(_ORIGINAL, limit)))
         if parameters["rope_type"] in ("yarn", "longrope"):
             parameters.setdefault("factor", limit / parameters[_ORIGINAL])
         if "factor" in parameters:
-            parameters["factor"] = _positive("factor", parameters["factor"])
+            parameters["factor"] = float(value_of("factor", parameters["factor"]))
         return cls(parameters, limit)
 
     @property
@@ -68,7 +66,7 @@ class Scaling:
         return self.kind in ("dynamic", "longrope")
 
     def regime(self, length: int) -> int | None:
-        """Lengths of one regime share their frequencies. None stands for those that the model starts with."""
+        """A key that is equal for lengths with the same frequencies. None stands for the initial frequencies."""
         if self.kind == "dynamic" and length > self.limit:
             return length
         if self.kind == "longrope" and length > self.trained_length:
@@ -89,9 +87,3 @@ class Scaling:
 
     def __str__(self) -> str:
         return str({key: self.parameters[key] for key in ("rope_type", "factor", _ORIGINAL) if key in self.parameters})
-
-
-def _positive(key: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise RopePatchError(f"The config's rotary setting {key!r} must be a positive number, not {value!r}.")
-    return float(value)

@@ -23,7 +23,9 @@ def read_scaling(config: Any) -> Scaling:
     config = text_config(config)
     if has_rope_parameters(type(config)):
         parameters = config.rope_parameters
-        sources = [parameters[_widest(parameters)] if spelling.by_layer_type(parameters) else parameters]
+        sources = [
+            parameters[_full_context_layer_type(parameters)] if spelling.by_layer_type(parameters) else parameters
+        ]
     else:
         ignored = getattr(config, "rope_parameters", None)
         sources = [
@@ -35,24 +37,30 @@ def read_scaling(config: Any) -> Scaling:
     return Scaling.merged(config.max_position_embeddings, *sources)
 
 
-def _widest(parameters: dict[str, Any]) -> str:
+def _full_context_layer_type(parameters: dict[str, Any]) -> str:
     return merging.FULL if parameters.get(merging.FULL) else next(name for name in parameters if parameters[name])
 
 
 def write_scaling(config: Any, scaling: Scaling) -> None:
     config, parameters = text_config(config), dict(scaling.parameters)
     config.max_position_embeddings = scaling.limit
-    # Not by assignment, which would keep some of the earlier settings.
-    held = vars(config)
+    # Bypass the patched assignment, which would keep some of the earlier settings.
+    attributes = vars(config)
     if has_rope_parameters(type(config)):
-        now = config.rope_parameters
-        held["rope_parameters"] = {**now, _widest(now): parameters} if spelling.by_layer_type(now) else parameters
+        current = config.rope_parameters
+        attributes["rope_parameters"] = (
+            {**current, _full_context_layer_type(current): parameters}
+            if spelling.by_layer_type(current)
+            else parameters
+        )
     else:
-        held.update(merging.for_transformers_4(parameters))
-        if held.get("rope_parameters") and not spelling.by_layer_type(held["rope_parameters"]):
-            held["rope_parameters"] = parameters
+        attributes.update(merging.for_transformers_4(parameters))
+        if attributes.get("rope_parameters") and not spelling.by_layer_type(attributes["rope_parameters"]):
+            attributes["rope_parameters"] = parameters
     # Phi-3 keeps this outside the dict, and transformers prefers it there.
-    if "original_max_position_embeddings" in held or (scaling.kind == "longrope" and "rope_scaling" in held):
+    if "original_max_position_embeddings" in attributes or (
+        scaling.kind == "longrope" and "rope_scaling" in attributes
+    ):
         config.original_max_position_embeddings = scaling.trained_length
 
 

@@ -1,4 +1,4 @@
-"""Rotary settings as people type them, put as transformers expects them. What is clean comes back as it is."""
+"""Normalises hand-typed rotary settings to what transformers expects. Valid settings are returned unchanged."""
 
 import contextlib
 import math
@@ -36,7 +36,7 @@ def by_layer_type(settings: Any) -> bool:
 
 
 def with_known_keys(settings: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """The same, with the known keys in lower case and without spaces around them."""
+    """Return a copy in which the known keys are in lower case and have no surrounding spaces."""
     found = dict(settings)
     for typed, value in settings.items():
         if (key := str(typed).strip().lower()) != typed and key in known:
@@ -48,10 +48,10 @@ def with_known_keys(settings: Mapping[str, Any], known: Collection[str]) -> dict
 
 
 def value_of(key: str, typed: Any) -> Any:
-    """One setting's value, with the quotes around a number or a flag taken off."""
+    """Validate one setting's value, and convert a quoted number or flag."""
     value = typed
     if key in _LISTS and isinstance(typed, list | tuple):
-        value = type(typed)(_number(key, each) for each in typed)
+        value = type(typed)(_number(key, item) for item in typed)
     elif key in _LISTS and typed is not None:
         raise _refusal(key, "a list of numbers", typed)
     elif key in _NUMBERS and typed is not None:
@@ -94,7 +94,7 @@ def tidied(name: str, typed: Any, complete: bool = True) -> dict[str, Any] | Non
         settings["rope_type"] = "default"
     elif older and older in UNSCALED and kind not in UNSCALED:
         settings["type"] = kind
-        say(f"the config's scaling has 'type': {older!r} beside 'rope_type': {kind!r}, which counts.")
+        say(f"the config's scaling has 'type': {older!r} beside 'rope_type': {kind!r}, which is used.")
     elif older not in (*UNSCALED, kind, "su"):  # Phi-3's "su" is longrope
         say(
             f"the config's scaling has 'type': {older!r} beside 'rope_type': {kind!r}. Transformers 5 goes by "

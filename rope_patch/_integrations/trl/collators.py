@@ -11,9 +11,8 @@ from rope_patch._integrations.transformers.vision import processor
 from rope_patch._integrations.trl import packing, rows, scan, videos
 from rope_patch._integrations.trl.models import replaced_by_unsloth
 from rope_patch._models import FAMILIES, with_vision
-from rope_patch._patching import Ledger, argument_binder, require
+from rope_patch._patching import Function, Ledger, argument_binder, require
 from rope_patch._patching.engine import engine
-from rope_patch._patching.ledger import Function
 from rope_patch._reporting import notices
 
 _COLLATORS = {

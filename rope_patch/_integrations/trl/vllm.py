@@ -11,8 +11,7 @@ from typing import Any
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations.trl.models import checkpoint_of, unsaved_yarn
 from rope_patch._models.releases import has_rope_parameters
-from rope_patch._patching import Ledger, parameter_names, require
-from rope_patch._patching.ledger import Function
+from rope_patch._patching import Function, Ledger, parameter_names, require
 from rope_patch._reporting import notices
 from rope_patch._rotary import settings
 from rope_patch._rotary.scaling import Scaling

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from rope_patch._models import Family
-from rope_patch._patching import Ledger, NotNeeded, require
-from rope_patch._patching.ledger import Function
+from rope_patch._patching import Function, Ledger, NotNeeded, require
 from rope_patch._reporting import notices
 
 

@@ -13,9 +13,8 @@ from rope_patch._errors import RopePatchError
 from rope_patch._integrations.unsloth import loading, tables
 from rope_patch._integrations.unsloth.takeover import has_taken_over
 from rope_patch._models import Family
-from rope_patch._patching import Ledger, NotNeeded, argument_binder, require
+from rope_patch._patching import Function, Ledger, NotNeeded, argument_binder, require
 from rope_patch._patching.engine import engine
-from rope_patch._patching.ledger import Function
 from rope_patch._patching.patch import Binder
 from rope_patch._reporting import notices
 from rope_patch._rotary.length import text_models, warn_if_uncovered

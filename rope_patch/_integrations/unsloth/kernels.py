@@ -9,8 +9,7 @@ import torch
 
 from rope_patch import ops
 from rope_patch._kernels import availability
-from rope_patch._patching import Ledger, UpstreamChanged, require
-from rope_patch._patching.ledger import Function
+from rope_patch._patching import Function, Ledger, UpstreamChanged, require
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 

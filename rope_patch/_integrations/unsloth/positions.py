@@ -11,8 +11,7 @@ from rope_patch import ops
 from rope_patch._integrations.unsloth.kernels import Pair, rows_for
 from rope_patch._integrations.unsloth.takeover import has_taken_over
 from rope_patch._models import Family
-from rope_patch._patching import Ledger, NotNeeded, require
-from rope_patch._patching.ledger import Function
+from rope_patch._patching import Function, Ledger, NotNeeded, require
 
 _LLAMA = "unsloth.models.llama"
 

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from rope_patch._errors import RopePatchError
-from rope_patch._patching import Ledger, UpstreamChanged, require
-from rope_patch._patching.ledger import Function
+from rope_patch._patching import Function, Ledger, UpstreamChanged, require
 from rope_patch._reporting import notices
 from rope_patch._rotary.scaling import Scaling
 from rope_patch._rotary.settings import frequencies, read_scaling

@@ -1,1 +1,1 @@
-"""Puts the kernels under each family's attention, without copying any of upstream's `forward`."""
+"""Makes each family's attention use the RoPE kernels, without copying any upstream `forward`."""

@@ -1,6 +1,6 @@
 """Replacements for a modeling module's ``apply_*rotary_pos_emb*`` functions.
 
-Each checks its inputs, then runs a kernel where one can serve and upstream's own function where none can.
+Each validates its inputs, then runs a kernel if one supports them, and upstream's own function otherwise.
 """
 
 from functools import partial
@@ -14,8 +14,7 @@ from rope_patch._integrations.transformers.rotary import probes
 from rope_patch._integrations.transformers.rotary.pickling import keep_picklable
 from rope_patch._models import Family
 from rope_patch._models.releases import SECTIONED_ROPE
-from rope_patch._patching import Ledger
-from rope_patch._patching.ledger import Function
+from rope_patch._patching import Function, Ledger
 from rope_patch.ops import _checks, _dispatch, _reference
 
 TEXT = "apply_rotary_pos_emb"
@@ -27,28 +26,28 @@ def install_text(family: Family, module: ModuleType, ledger: Ledger) -> None:
     built_in = family.source == "built in"
     if hasattr(module, SECTIONED_ROPE):
         probes.sectioned(module, SECTIONED_ROPE, _merge_sections)
-        ledger.wrap(module, SECTIONED_ROPE, partial(sectioned_rope, refuses=built_in), checkpointed=True)
+        ledger.wrap(module, SECTIONED_ROPE, partial(sectioned_rope, strict=built_in), checkpointed=True)
         return
     if family.latent_attention:
         probes.latent(module, LATENT)
-        ledger.wrap(module, LATENT, partial(_latent_rope, refuses=built_in), checkpointed=True)
+        ledger.wrap(module, LATENT, partial(_latent_rope, strict=built_in), checkpointed=True)
     if hasattr(module, TEXT) or not family.latent_attention:
         rotation = probes.text(module, TEXT, built_in)
-        ledger.wrap(module, TEXT, partial(text_rope, rotation=rotation, refuses=built_in), checkpointed=True)
+        ledger.wrap(module, TEXT, partial(text_rope, rotation=rotation, strict=built_in), checkpointed=True)
         keep_picklable(family, module, ledger)
 
 
 def install_vision(family: Family, module: ModuleType, ledger: Ledger) -> None:
     probes.vision(module, _VISION)
-    ledger.wrap(module, _VISION, partial(vision_rope, refuses=family.source == "built in"), checkpointed=True)
+    ledger.wrap(module, _VISION, partial(vision_rope, strict=family.source == "built in"), checkpointed=True)
 
 
-def text_rope(original: Function, rotation: probes.Rotation, refuses: bool) -> Function:
+def text_rope(original: Function, rotation: probes.Rotation, strict: bool) -> Function:
     def rotate(*args: Any, **kwargs: Any) -> Any:
-        if (call := plain_call(rotation, args, kwargs)) is None:
+        if (call := parse_call(rotation, args, kwargs)) is None:
             return original(*args, **kwargs)
         q, k, cos, sin, heads_first = call
-        if not _kernel_takes(q, k, cos, sin, rotation, heads_first, refuses):
+        if not _kernel_supports(q, k, cos, sin, rotation, heads_first, strict):
             return original(*args, **kwargs)
         q, k = _dispatch.promoted(q, k, cos) if rotation.promotes else (q, k)
         tables = rotation.table(cos), rotation.table(sin)
@@ -58,8 +57,8 @@ def text_rope(original: Function, rotation: probes.Rotation, refuses: bool) -> F
     return rotate
 
 
-def plain_call(rotation: probes.Rotation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
-    """q, k, cos, sin and whether the heads come before the tokens. A single tensor is a q beside a k of no heads."""
+def parse_call(rotation: probes.Rotation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+    """Parse a call into q, k, cos, sin and `heads_first`, or return None. A single tensor becomes q with an empty k."""
     head_axis = kwargs.get("unsqueeze_dim", 1)
     if len(args) != 4 - rotation.single or len(kwargs) > ("unsqueeze_dim" in kwargs) or head_axis not in (1, 2):
         return None
@@ -68,12 +67,12 @@ def plain_call(rotation: probes.Rotation, args: tuple[Any, ...], kwargs: dict[st
     return (args[0], args[0].detach().narrow(head_axis, 0, 0), *args[1:], head_axis == 1) if args[0].ndim == 4 else None
 
 
-def sectioned_rope(original: Function, refuses: bool = True) -> Function:
-    """For releases that hand each layer one table for each of time, height and width."""
+def sectioned_rope(original: Function, strict: bool = True) -> Function:
+    """For releases that pass each layer separate tables for time, height and width."""
 
     def rotate(q: Any, k: Any, cos: Any, sin: Any, mrope_section: Any, *args: Any, **kwargs: Any) -> Any:
         plain = not (args or kwargs) and cos.ndim == 4 and sin.ndim == 4
-        if plain and _kernel_takes(q, k, cos[0], sin[0], refuses=refuses):
+        if plain and _kernel_supports(q, k, cos[0], sin[0], strict=strict):
             merged = (_merge_sections(cos, mrope_section), _merge_sections(sin, mrope_section))
             return _rope_kernel(*_dispatch.promoted(q, k, cos), *merged, heads_first=True)
         return original(q, k, cos, sin, mrope_section, *args, **kwargs)
@@ -81,12 +80,12 @@ def sectioned_rope(original: Function, refuses: bool = True) -> Function:
     return rotate
 
 
-def vision_rope(original: Function, refuses: bool = True) -> Function:
+def vision_rope(original: Function, strict: bool = True) -> Function:
     def rotate(q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
         if not (args or kwargs) and q.ndim == 3 and cos.ndim in (2, 3):
             tables = (cos[None], sin[None]) if cos.ndim == 2 else (cos, sin)
             batch = (q[None], k[None])
-            if _kernel_takes(*batch, *tables, heads_first=False, refuses=refuses):
+            if _kernel_supports(*batch, *tables, heads_first=False, strict=strict):
                 q_out, k_out = _rope_kernel(*batch, *tables, heads_first=False)
                 return q_out.squeeze(0), k_out.squeeze(0)
         return original(q, k, cos, sin, *args, **kwargs)
@@ -94,11 +93,11 @@ def vision_rope(original: Function, refuses: bool = True) -> Function:
     return rotate
 
 
-def _latent_rope(original: Function, refuses: bool) -> Function:
-    """DeepSeek's pairs-in, halves-out rotation. Upstream joins the heads itself, after caching the shared key."""
+def _latent_rope(original: Function, strict: bool) -> Function:
+    """DeepSeek's rotation of interleaved pairs into halves. Upstream joins the heads after caching the shared key."""
 
     def rotate(q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (args or kwargs) and _kernel_takes(q, k, cos, sin, refuses=refuses) and k.shape[1] == 1:
+        if not (args or kwargs) and _kernel_supports(q, k, cos, sin, strict=strict) and k.shape[1] == 1:
             q, k = (x.transpose(1, 2) for x in _dispatch.promoted(q, k, cos))
             no_key_or_value = k.new_empty(*k.shape[:3], 0)
             q_out, k_out, _ = _dispatch.run(_reference.mla_rope, True, q, no_key_or_value, k, cos, sin, True)
@@ -108,27 +107,27 @@ def _latent_rope(original: Function, refuses: bool) -> Function:
     return rotate
 
 
-def _kernel_takes(
+def _kernel_supports(
     q: Any,
     k: Any,
     cos: Any,
     sin: Any,
     rotation: probes.Rotation | None = None,
     heads_first: bool = True,
-    refuses: bool = True,
+    strict: bool = True,
 ) -> bool:
-    """Raises for a table that does not fit, in a family whose every call is known. Calls of another form are left."""
+    """Whether a kernel supports this call. With `strict`, for built-in families, a mismatched table raises."""
     if q.ndim != 4 or k.ndim != 4 or cos.ndim != 3 or q.dtype != k.dtype or torch.jit.is_tracing():
         return False
-    if not refuses and not _dispatch.kernels_serve(cos, sin, q, k):
+    if not strict and not _dispatch.kernels_serve(cos, sin, q, k):
         return False
     try:
         check_fit(q, k, cos, sin, rotation, heads_first)
     except RopePatchError:
-        if refuses:
+        if strict:
             raise
         return False
-    return not refuses or _dispatch.kernels_serve(cos, sin, q, k)
+    return not strict or _dispatch.kernels_serve(cos, sin, q, k)
 
 
 def check_fit(q: Any, k: Any, cos: Any, sin: Any, rotation: probes.Rotation | None, heads_first: bool) -> None:

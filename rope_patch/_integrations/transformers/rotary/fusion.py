@@ -1,4 +1,4 @@
-"""The q and k norms and RoPE in one kernel.
+"""Fuses the q and k norms with RoPE in one kernel.
 
 Upstream's own `forward` runs on a view of the layer whose two norms do nothing. In place of cos it is given a
 `Deferred`, which it passes on to ``apply_rotary_pos_emb``; there, the norms and the rotation happen together.
@@ -14,59 +14,58 @@ from torch import Tensor
 
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations.transformers.rotary import probes
-from rope_patch._integrations.transformers.rotary.functions import TEXT, check_fit, plain_call
-from rope_patch._integrations.transformers.rotary.norms import KnownNorms, Maths
+from rope_patch._integrations.transformers.rotary.functions import TEXT, check_fit, parse_call
+from rope_patch._integrations.transformers.rotary.norms import Formula, KnownNorms
 from rope_patch._integrations.transformers.rotary.pickling import keep_picklable
 from rope_patch._models import Family
 from rope_patch._models.releases import cache_of
-from rope_patch._patching import Ledger, NotNeeded, Unsupported, UpstreamChanged, origin, require
-from rope_patch._patching.ledger import Function
+from rope_patch._patching import Function, Ledger, NotNeeded, Unsupported, UpstreamChanged, origin, require
 from rope_patch._patching.views import LayerView, View
 from rope_patch.ops import _checks, _dispatch, _reference
 
-# Other libraries' rotations that have been taught to finish a `Deferred`.
+# Other libraries' rotation functions that have been patched to accept a `Deferred`.
 also_takes_deferred: set[Function] = set()
 
 
 class _NotRotated(Exception):
-    """A layer's norms were put off until a rotation that did not come straight after them."""
+    """A layer's norms were deferred, but the rotation did not follow them directly."""
 
 
 class Deferred:
-    """One layer call's norms, put off until the rotation. It stands in for cos."""
+    """The deferred norms of one layer call. It is passed in place of cos, and applies them in `rotate`."""
 
-    def __init__(self, fusion: "_Fusion", q_weight: Tensor, k_weight: Tensor, maths: Maths, cos: Tensor) -> None:
-        self.fusion, self.weights, self.maths, self.cos = fusion, (q_weight, k_weight), maths, cos
-        # What each norm was given, until it is rotated.
-        self.waiting: list[Tensor | None] = [None, None]
+    def __init__(self, fusion: "_Fusion", q_weight: Tensor, k_weight: Tensor, formula: Formula, cos: Tensor) -> None:
+        self.fusion, self.weights, self.formula, self.cos = fusion, (q_weight, k_weight), formula, cos
+        # The inputs of the q and k norms, until they are rotated.
+        self.pending: list[Tensor | None] = [None, None]
         self.filled_cache = False
 
     def q_norm(self, heads: Tensor) -> Tensor:
-        return self._put_off(0, heads)
+        return self._defer_norm(0, heads)
 
     def k_norm(self, heads: Tensor) -> Tensor:
-        return self._put_off(1, heads)
+        return self._defer_norm(1, heads)
 
     def rotate(self, *args: Any, **kwargs: Any) -> Any:
         rotation = self.fusion.rotation
-        if (call := plain_call(rotation, args, kwargs)) is None:
+        if (call := parse_call(rotation, args, kwargs)) is None:
             raise _NotRotated
         q, k, _, sin, heads_first = call
-        weights = (self._take(q),) * 2 if rotation.single else (self._take(q), self._take(k))
-        factors = (*(weights if self.maths.promotes else ()), *((self.cos,) if rotation.promotes else ()))
+        weights = (self._claim_weight(q),) * 2 if rotation.single else (self._claim_weight(q), self._claim_weight(k))
+        factors = (*(weights if self.formula.promotes else ()), *((self.cos,) if rotation.promotes else ()))
         q, k = _dispatch.promoted(q, k, *factors)
         check_fit(q, k, self.cos, sin, rotation, heads_first)
-        _checks.norm(q, *weights, self.maths.eps)
-        arguments = (q, k, *weights, rotation.table(self.cos), rotation.table(sin), *self.maths[:2], heads_first)
+        _checks.norm(q, *weights, self.formula.eps)
+        arguments = (q, k, *weights, rotation.table(self.cos), rotation.table(sin), *self.formula[:2], heads_first)
         rotated = _dispatch.run(_reference.qk_norm_rope, _dispatch.are_plain(q, k), *arguments)
         return rotated[0] if rotation.single else rotated
 
     def check(self) -> None:
-        if self.waiting[0] is not None or self.waiting[1] is not None:
+        if self.pending[0] is not None or self.pending[1] is not None:
             raise _NotRotated
 
     def guard(self, cache: Any) -> View:
-        """The cache, which takes no keys that have missed their norm."""
+        """A view of the cache that refuses keys whose norm is still pending."""
 
         def update(*args: Any, **kwargs: Any) -> Any:
             self.check()
@@ -75,16 +74,16 @@ class Deferred:
 
         return View(cache, update=update)
 
-    def _put_off(self, which: int, heads: Tensor) -> Tensor:
-        if self.waiting[which] is not None or heads.ndim != 4:
+    def _defer_norm(self, which: int, heads: Tensor) -> Tensor:
+        if self.pending[which] is not None or heads.ndim != 4:
             raise _NotRotated
-        self.waiting[which] = heads
+        self.pending[which] = heads
         return heads
 
-    def _take(self, heads: Tensor) -> Tensor:
-        for which, given in enumerate(self.waiting):
+    def _claim_weight(self, heads: Tensor) -> Tensor:
+        for which, given in enumerate(self.pending):
             if given is not None and given.data_ptr() == heads.data_ptr() and given.numel() == heads.numel():
-                self.waiting[which] = None
+                self.pending[which] = None
                 return self.weights[which]
         raise _NotRotated
 
@@ -95,10 +94,10 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
         raise Unsupported(f"{attention.__name__} runs the forward of {author}")
     fusion = _Fusion(module, ledger, probes.text(module, TEXT, family.source == "built in"))
     if fusion.rotation.interleaved:
-        raise NotNeeded("the fused kernel does not rotate neighbouring channels")
-    # A model may be met while its weights are being sharded, when no other layer can be built.
+        raise NotNeeded("the fused kernel does not rotate interleaved channels")
+    # A swept model may first be seen while its weights are being sharded, when no other layer can be built.
     if family.source != "sweep":
-        fusion.try_on(attention, require(module, family.class_name(family.text_model)).config_class)
+        fusion.probe(attention, require(module, family.class_name(family.text_model)).config_class)
     ledger.wrap(attention, "forward", fusion.wrap_forward, checkpointed=True)
     keep_picklable(family, module, ledger)
 
@@ -109,7 +108,7 @@ class _Fusion:
         self._norms = KnownNorms(module)
         self._site = ledger.wrap(module, TEXT, _accept_deferred)
         self._site.equivalents = also_takes_deferred
-        # For each layer that has run: whether it rotates what its norms give.
+        # For each layer that has run: whether it rotates its norms' outputs directly.
         self._rotates: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
     def wrap_forward(self, original: Function) -> Function:
@@ -144,8 +143,8 @@ class _Fusion:
 
         return forward
 
-    def try_on(self, attention: Any, config_class: Any) -> None:
-        """The norms must be the kernel's and lead straight into the rotation, and nothing else may use cos."""
+    def probe(self, attention: Any, config_class: Any) -> None:
+        """Check on a tiny layer that the norms are the kernel's, the rotation follows, and nothing else uses cos."""
         config_class = config_class.sub_configs.get("text_config", config_class)
         config = config_class(hidden_size=8, num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=1)
         config.head_dim, config._attn_implementation = 4, "eager"
@@ -153,7 +152,9 @@ class _Fusion:
         if (norms := self._norms.of(layer)) is None:
             raise Unsupported(f"the norms of {attention.__name__} are not the RMSNorm that the kernel computes")
         deferred, tables = Deferred(self, *norms, probes.noise(1, 3, 4)), (probes.noise(1, 3, 4),) * 2
-        vars(deferred)["rotate"] = lambda *args, **_: _only_take(deferred, args[: 2 - self.rotation.single])
+        vars(deferred)["rotate"] = lambda *args, **_: _claim_without_rotating(
+            deferred, args[: 2 - self.rotation.single]
+        )
         try:
             with torch.no_grad():
                 _run_deferred(
@@ -174,9 +175,9 @@ class _Fusion:
         return None
 
 
-def _only_take(deferred: Deferred, heads: tuple[Tensor, ...]) -> Any:
-    for each in heads:
-        deferred._take(each)
+def _claim_without_rotating(deferred: Deferred, heads: tuple[Tensor, ...]) -> Any:
+    for tensor in heads:
+        deferred._claim_weight(tensor)
     return heads if len(heads) == 2 else heads[0]
 
 
@@ -196,7 +197,7 @@ def _run_deferred(
 
 
 def _index(indexer: Any, tables: Any, *by_position: Any, **inputs: Any) -> Any:
-    """It rotates queries and keys of its own. The releases that call it by position go on to slice cos."""
+    """Give the sparse indexer the real tables. Releases that call it positionally slice cos, so they cannot fuse."""
     if by_position:
         raise _NotRotated
     return indexer(**{**inputs, "position_embeddings": tables})
@@ -204,9 +205,9 @@ def _index(indexer: Any, tables: Any, *by_position: Any, **inputs: Any) -> Any:
 
 def _accept_deferred(original: Function) -> Function:
     def rotate(*args: Any, **kwargs: Any) -> Any:
-        for each in args[1:3]:
-            if type(each) is Deferred:
-                return each.rotate(*args, **kwargs)
+        for argument in args[1:3]:
+            if type(argument) is Deferred:
+                return argument.rotate(*args, **kwargs)
         return original(*args, **kwargs)
 
     return rotate

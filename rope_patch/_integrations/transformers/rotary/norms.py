@@ -1,4 +1,4 @@
-"""Decides, on each call, whether a q or k norm may be folded into the RoPE kernel."""
+"""Decides, on each call, whether a q or k norm may be fused into the RoPE kernel."""
 
 import contextlib
 import weakref
@@ -18,7 +18,7 @@ _hooks = itemgetter(*_HOOKS)
 _global_hooks = itemgetter(*(f"_global{name}" for name in _HOOKS))
 
 
-class Maths(NamedTuple):
+class Formula(NamedTuple):
     """An RMSNorm that scales by ``offset + weight``."""
 
     eps: float
@@ -28,14 +28,14 @@ class Maths(NamedTuple):
 
 
 class KnownNorms:
-    """The family's own norms, once each has been seen to be an RMSNorm, and Liger's."""
+    """Recognises the norms that can be fused: the family's own, once probed to be an RMSNorm, and Liger's."""
 
     def __init__(self, module: ModuleType) -> None:
-        self._homes = (module.__name__, "transformers.models.")
-        self._seen: weakref.WeakKeyDictionary[Any, tuple[Any, float, Maths | None]] = weakref.WeakKeyDictionary()
+        self._trusted_modules = (module.__name__, "transformers.models.")
+        self._seen: weakref.WeakKeyDictionary[Any, tuple[Any, float, Formula | None]] = weakref.WeakKeyDictionary()
 
-    def of(self, layer: Any) -> tuple[torch.Tensor, torch.Tensor, Maths] | None:
-        """The weights of a layer's two norms, and their maths; None if they have to be called."""
+    def of(self, layer: Any) -> tuple[torch.Tensor, torch.Tensor, Formula] | None:
+        """The weights and formula of a layer's q and k norms, or None if they cannot be fused."""
         # Read from the modules' dicts throughout: a module's attribute lookup is slow, and this runs for each layer.
         children = layer._modules
         if children.get("q_norm") is None or children.get("k_norm") is None or any(_global_hooks(vars(nn_module))):
@@ -43,7 +43,7 @@ class KnownNorms:
         q, k = self._read(children["q_norm"]), self._read(children["k_norm"])
         return None if q is None or k is None or q[1] != k[1] else (q[0], *k)
 
-    def _read(self, norm: Any) -> tuple[torch.Tensor, Maths] | None:
+    def _read(self, norm: Any) -> tuple[torch.Tensor, Formula] | None:
         state = vars(norm)
         # FSDP1 turns a parameter into a plain attribute.
         weight, eps = (
@@ -61,26 +61,26 @@ class KnownNorms:
             # Accelerate's wrappers take on the name of what they wrap.
             if getattr(forward, "__qualname__", None) != "LigerRMSNorm.forward" or "_hf_hook" in state:
                 return None
-            # Otherwise it is Liger's as a hub kernel, which transformers may bind unasked to a norm of the same maths.
+            # Otherwise it is Liger's as a hub kernel, which transformers may bind unasked to an equivalent norm.
             if probes.is_ligers(forward):
-                return weight, Maths(eps, norm.offset, not norm.offset)
+                return weight, Formula(eps, norm.offset, not norm.offset)
         seen = self._seen.get(norm)
         if seen is None or seen[0] is not own or seen[1] != eps:
             seen = self._seen[norm] = (
                 own,
                 eps,
-                _maths(norm, weight.shape, eps) if home(own).startswith(self._homes) else None,
+                _probe_formula(norm, weight.shape, eps) if home(own).startswith(self._trusted_modules) else None,
             )
         return None if seen[2] is None else (weight, seen[2])
 
 
-def _maths(norm: Any, shape: torch.Size, eps: float) -> Maths | None:
-    """Found by running it on a few values, the smaller of which show where its epsilon goes."""
+def _probe_formula(norm: Any, shape: torch.Size, eps: float) -> Formula | None:
+    """Identify the formula by running the norm on two rows. The small row shows where epsilon is added."""
     values = torch.arange(3 * shape.numel(), dtype=torch.float32, device="cpu").sin().view(3, -1)
     weight, x = values[0], torch.stack([values[1] + 0.5, values[2] * eps**0.5])
     run = type(norm).forward.__get__(shallow_copy(norm, weight=weight))
     with torch.autocast("cpu", enabled=False), contextlib.suppress(RuntimeError, TypeError):
         for offset in (0.0, 1.0) if len(shape) == 1 else ():
             if probes.agree([run(x)], [torch.nn.functional.rms_norm(x, shape, weight + offset, eps)]):
-                return Maths(eps, offset, run(x.bfloat16()).dtype != torch.bfloat16)
+                return Formula(eps, offset, run(x.bfloat16()).dtype != torch.bfloat16)
     return None

@@ -8,8 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from rope_patch._models import Family
-from rope_patch._patching import Ledger, require
-from rope_patch._patching.ledger import Function
+from rope_patch._patching import Function, Ledger, require
 
 
 class _ByName:

@@ -24,12 +24,12 @@ def is_ligers(function: Any) -> bool:
 
 @dataclass(frozen=True)
 class Rotation:
-    """What a module's ``apply_rotary_pos_emb`` has been seen to do, in the kernel's terms."""
+    """What the probe found a module's ``apply_rotary_pos_emb`` to do, as options of the kernel."""
 
     # Whether it takes one tensor, and not q and k together.
     single: bool
     interleaved: bool
-    # Makes the kernel's table from the one that it is given, and how much wider that is.
+    # Converts upstream's table to the kernel's layout, which is `widening` times as wide.
     table: Callable[[Tensor], Tensor]
     widening: int
     # Whether a table narrower than the head means "rotate the leading channels".
@@ -47,22 +47,22 @@ _TABLES: tuple[tuple[bool, Callable[[Tensor], Tensor], int], ...] = (
 
 
 def text(module: ModuleType, name: str, family_is_known: bool) -> Rotation:
-    """The tables are noise, so what agrees here agrees whatever the model puts in them."""
-    function = _beneath_others(module, name)
+    """Probe with random tables, so that the result holds for any table that the model passes."""
+    function = _unwrapped(module, name)
     # Liger's computes the same as what it replaced, but only on a GPU.
     if is_ligers(function) and family_is_known:
         return Rotation(False, *_TABLES[0], partial=True, promotes=True)
     return _rotation(name, function, getattr(module, "rotate_half", None))
 
 
-# Two patches ask about each function. Its helper is part of what was seen.
+# Two patches probe each function. `rotate_half` is in the cache key, because the function calls it.
 @functools.lru_cache(256)
 def _rotation(name: str, function: Any, rotate_half: Any) -> Rotation:
     single = "k" not in inspect.signature(getattr(function, "forward", function)).parameters
     q, k = noise(1, 2, 3, _HEAD_DIM), noise(1, 1, 3, _HEAD_DIM)
 
     def upstream(q: Tensor, k: Tensor, *tables: Tensor) -> Sequence[Tensor]:
-        return [function(each, *tables) for each in (q, k)] if single else function(q, k, *tables)
+        return [function(x, *tables) for x in (q, k)] if single else function(q, k, *tables)
 
     for interleaved, table, widening in _TABLES:
         agrees = []
@@ -113,14 +113,14 @@ def _inputs(rotary: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torc
     return noise(1, 2, 3, _HEAD_DIM), noise(1, 1, 3, _HEAD_DIM), angles.cos(), angles.sin()
 
 
-def _beneath_others(module: ModuleType, name: str) -> Any:
+def _unwrapped(module: ModuleType, name: str) -> Any:
     function = beneath_ours(require(module, name))
     # A function that somebody has compiled must not be compiled again for a probe.
     return inspect.unwrap(function) if hasattr(function, "_torchdynamo_orig_callable") else function
 
 
 def _expect(module: ModuleType, name: str, arguments: tuple[Any, ...], expected: Sequence[torch.Tensor]) -> None:
-    if is_ligers(function := _beneath_others(module, name)):
+    if is_ligers(function := _unwrapped(module, name)):
         return
     with contextlib.suppress(TypeError, RuntimeError):
         if agree(function(*arguments), expected):

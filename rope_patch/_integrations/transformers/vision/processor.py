@@ -12,8 +12,7 @@ import torch
 from rope_patch._batch.media import IMAGE, MODALITIES
 from rope_patch._errors import RopePatchError
 from rope_patch._models import Family
-from rope_patch._patching import Ledger, Patch, argument_binder, parameter_names, require
-from rope_patch._patching.ledger import Function
+from rope_patch._patching import Function, Ledger, Patch, argument_binder, parameter_names, require
 from rope_patch._reporting import notices
 
 
