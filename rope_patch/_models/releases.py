@@ -96,7 +96,7 @@ def keeps_kernels_on_the_layer(names_in_forward: frozenset[str]) -> bool:
 
 def restarts_linear_attention(mixer: Any) -> bool:
     """Before 5.7, a linear-attention layer ignores its cached state whenever a call has more than one token."""
-    return keeps_kernels_on_the_layer(frozenset(vars(mixer))) and not _passes_cached_state(type(mixer))
+    return keeps_kernels_on_the_layer(frozenset(vars(mixer))) and not _passes_cached_state(mixer.__class__)
 
 
 @functools.lru_cache(64)

@@ -33,13 +33,13 @@ def install(patch: str, family: Family, module: ModuleType, ledger: Ledger) -> N
         for rotary_class in filter(_has_inv_freq, dict.fromkeys([text_rotary, *others])):
             _share(patch, rotary_class, "forward", _wrap_forward, ledger)
             _share(patch, rotary_class, "_apply", _wrap_apply, ledger)
-    seen = {
+    caches: dict[str, Any] = {
         DYNAMIC_NTK: dynamic.unpatched_lengths,
         FP32: frequencies.checked_for_rounding,
         CONFIG: frequencies.compared_settings,
         LENGTH: length.extended_models,
     }
-    ledger.on_undo(seen[patch].clear)
+    ledger.on_undo(caches[patch].clear)
 
 
 def prepare(model: torch.nn.Module, *, yarn: bool) -> None:

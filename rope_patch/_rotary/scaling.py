@@ -1,12 +1,13 @@
 """A model's rotary settings in one format for all releases, and the context length that they cover."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from rope_patch._errors import RopePatchError
-from rope_patch._rotary.spelling import kind_of, rope_type_for, value_of
+from rope_patch._rotary.spelling import kind_of, rope_type_for
 
 # Angles are computed in fp32, which cannot tell larger consecutive positions apart.
 LONGEST = 2**24
@@ -36,11 +37,11 @@ class Scaling:
             parameters.update({key: value for key, value in source.items() if value is not None and key != "type"})
             parameters["rope_type"] = rope_type_for(kind_of(source) or parameters["rope_type"])
         if parameters["rope_type"] in ("yarn", "longrope", "llama3"):
-            parameters[_ORIGINAL] = int(value_of(_ORIGINAL, parameters.get(_ORIGINAL, limit)))
+            parameters[_ORIGINAL] = int(_positive(_ORIGINAL, parameters.get(_ORIGINAL, limit)))
         if parameters["rope_type"] in ("yarn", "longrope"):
             parameters.setdefault("factor", limit / parameters[_ORIGINAL])
         if "factor" in parameters:
-            parameters["factor"] = float(value_of("factor", parameters["factor"]))
+            parameters["factor"] = _positive("factor", parameters["factor"])
         return cls(parameters, limit)
 
     @property
@@ -87,3 +88,9 @@ class Scaling:
 
     def __str__(self) -> str:
         return str({key: self.parameters[key] for key in ("rope_type", "factor", _ORIGINAL) if key in self.parameters})
+
+
+def _positive(key: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise RopePatchError(f"The config's rotary setting {key!r} must be a positive number, not {value!r}.")
+    return float(value)

@@ -122,7 +122,7 @@ def test_a_scaling_added_to_a_file_with_settings_by_layer_type(family):
     found = type(config).from_dict(copy.deepcopy(saved) | {"rope_scaling": linear}).rope_parameters
     assert found == saved["rope_parameters"] | {"full_attention": saved["rope_parameters"]["full_attention"] | linear}
     saved["rope_parameters"]["full_attention"] = None
-    with pytest.raises(RopePatchError, match=r"not clear which of .* is to get the scaling"):
+    with pytest.raises(RopePatchError, match=r"unclear which of .* is to get the scaling"):
         type(config).from_dict(saved | {"rope_scaling": linear})
 
 
