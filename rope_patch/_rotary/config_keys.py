@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from rope_patch._models import FAMILIES, PROVED, Family, releases
 from rope_patch._patching import Function, Ledger, require
 from rope_patch._patching.engine import engine
@@ -109,6 +111,9 @@ def _on_construction(init: Function) -> Function:
 
 def _on_assignment(set_attribute: Function) -> Function:
     def assign(self: Any, key: str, value: Any) -> None:
+        if key == PARAMETERS and torch.compiler.is_compiling() and value is getattr(self, key, None):
+            # LongRoPE reassigns the dict in its forward pass, and Dynamo cannot trace the validation of a linked one.
+            return None
         if key not in KEYS or not _is_edit(self, key, value):
             return set_attribute(self, key, value)
         text = settings.text_config(self)

@@ -55,11 +55,12 @@ def _snapshot(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: list(value) if isinstance(value, list) else value for key, value in settings.items()}
 
 
-def _with_edits_first(method: Function) -> Function:
+def _with_edits_first(name: str) -> Function:
     def call(self: _LinkedSettings, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             self._take_over_edits()
-        return method(self, *args, **kwargs)
+        # Dynamo can trace a dict's methods through `super`, but not as unbound functions.
+        return getattr(super(_LinkedSettings, self), name)(*args, **kwargs)
 
     return call
 
@@ -68,4 +69,4 @@ for _name in (
     "__contains__", "__delitem__", "__eq__", "__getitem__", "__iter__", "__len__", "__ne__", "__repr__", "__setitem__",
     "get", "items", "keys", "pop", "setdefault", "update", "values",
 ):  # fmt: skip
-    setattr(_LinkedSettings, _name, _with_edits_first(getattr(dict, _name)))
+    setattr(_LinkedSettings, _name, _with_edits_first(_name))

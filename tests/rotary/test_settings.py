@@ -131,6 +131,21 @@ def test_one_dict_assigned_to_two_configs_leaves_each_its_theta():
     assert [(settings["rope_theta"], settings["factor"]) for settings in found] == [(1e2, 8.0), (1e3, 8.0)]
 
 
+def test_a_model_whose_scaling_was_assigned_can_be_compiled():
+    """LongRoPE, and the attention of some families, read the config's dict in the forward pass."""
+    model = tiny_model("llama", max_position_embeddings=16)
+    rope_patch.apply(strict=True)
+    factors = {"short_factor": [1.0] * 16, "long_factor": [2.0] * 16, "original_max_position_embeddings": 8}
+    model.config.rope_parameters = {"rope_type": "longrope", "factor": 2.0, **factors}
+    rotary, x = rotary_class(model)(model.config), torch.zeros(1)
+    assert torch.equal(torch.compile(rotary, backend="eager")(x, IDS)[0], rotary(x, IDS)[0])
+
+    def read(x, settings):
+        return x + settings["factor"] + settings.get("factor") + ("factor" in settings)
+
+    assert torch.compile(read, backend="eager", fullgraph=True)(x, model.config.rope_parameters) == 5
+
+
 def test_assigned_settings_by_layer_type_may_be_edited_afterwards():
     rope_patch.apply(strict=True)
     flat, layered = dict(YARN), {"full_attention": dict(YARN), "sliding_attention": {"rope_type": "default"}}
