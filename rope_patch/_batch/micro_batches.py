@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rope_patch._batch.host import to_host
+from rope_patch._batch.media import IMAGE, VIDEO
 
 # The loss takes exp(reference - policy) at the padding too, before it masks it. That must not overflow.
 _PADDING_VALUES = {"ref_per_token_logps": -1e4}
@@ -33,16 +34,14 @@ def split(micro_batches: Sequence[dict[str, Any]]) -> list[list[Row]] | None:
             _is_shared(value) or (isinstance(value, Tensor | list) and len(value) == count) for value in batch.values()
         ):
             return None
-        # A sum over some pixels tells images apart well enough to estimate a cost. Sharing compares them in full.
-        pixels = batch.get("pixel_values")
-        sums = [0] * count if pixels is None else [image.flatten()[::97].double().sum() for image in pixels]
+        sums = [_sum_of_some_pixels(batch, index) for index in range(count)]
         wanted += [batch["prompt_ids"], batch["prompt_mask"], batch["completion_mask"], sums]
     on_host, prompts, groups = iter(to_host(wanted)), dict[Any, int](), []
     for number, batch in enumerate(micro_batches):
         ids, mask, completion_mask, sums = (next(on_host) for _ in range(4))
-        videos, rows = batch.get("row_videos") or [()] * count, []
+        rows = []
         for index in range(count):
-            prompt = prompts.setdefault((ids[index].tobytes(), sums[index], *map(id, videos[index])), len(prompts))
+            prompt = prompts.setdefault((ids[index].tobytes(), sums[index]), len(prompts))
             rows.append(Row((number, index), batch, prompt, int(mask[index].sum()), int(completion_mask[index].sum())))
         groups.append(rows)
     return groups
@@ -73,6 +72,14 @@ def join(rows: Sequence[Row]) -> dict[str, Any]:
             padding = _PADDING_VALUES.get(key, 0)
             joined[key] = pad_sequence(parts, True, padding) if value.ndim > 1 else torch.stack(parts)
     return joined
+
+
+def _sum_of_some_pixels(batch: dict[str, Any], index: int) -> Tensor:
+    """This tells images and videos apart well enough to estimate a cost. Sharing compares them in full."""
+    media = [video[VIDEO.pixels] for video in batch["row_videos"][index]] if batch.get("row_videos") else []
+    media += [] if batch.get(IMAGE.pixels) is None else [batch[IMAGE.pixels][index]]
+    total = batch["prompt_ids"].new_zeros((), dtype=torch.float32)
+    return sum((pixels.flatten()[::97].float().sum().to(total.device) for pixels in media), total)
 
 
 def _is_shared(value: Any) -> bool:

@@ -16,13 +16,13 @@ from rope_patch._patching.patch import home
 
 # PEFT methods that change weights, or the output for each token by itself. The tests train with every method.
 _PEFT_METHODS = """
-    adalora adamss beft boft c3a deft delora fourierft frod glora gralora hira hra ia3 ln_tuning loha lokr lora miss oft
+    adalora beft boft c3a deft delora fourierft frod glora gralora hira hra ia3 ln_tuning loha lokr lora miss oft
     osf paca peanut psoft randlora road shira supertuning tinylora trainable_tokens unilora vblora vera waveft
-    p_tuning prompt_tuning
+    multitask_prompt_tuning p_tuning prompt_tuning
 """.split()  # noqa: SIM905
 _PEFT = (
     rf"peft\.(peft_model|utils|tuners\.(tuners_utils|lycoris_utils|_buffer_dict|lora\.dora"
-    rf"|({'|'.join(_PEFT_METHODS)})\.(layer|model|bnb|utils|wavelet|config)))\b"
+    rf"|({'|'.join(_PEFT_METHODS)})\.(layer|model|bnb|utils|wave\w+|config)))\b"
 )
 # Modules whose layer classes are known, besides torch's and the model family's own.
 KNOWN_CLASSES = re.compile(

@@ -20,11 +20,12 @@ def test_the_first_lines_say_what_is_covered_and_what_was_repaired(caplog):
     assert "none has run yet" in str(rope_patch.apply()).splitlines()[1]
     model = model_of("qwen3")
     model(**in_rows(5, 3))
-    assert words(str(rope_patch.status()).splitlines()[2]) == "repaired no batch so far"
+    assert words(str(rope_patch.status()).splitlines()[3]) == "repaired no batch so far"
     model(**packed(5, 3))
     report = rope_patch.status()
-    assert list(map(words, str(report).splitlines()[1:3])) == [
-        "covered Qwen3ForCausalLM; packed samples are kept apart in their row",
+    assert list(map(words, str(report).splitlines()[1:4])) == [
+        "model Qwen3ForCausalLM; packed samples are kept apart in their row",
+        "covered packed samples, rotary frequencies and long context",
         "repaired packed samples x1",
     ]
     assert "megatron" not in str(report) and "megatron" in report.details()

@@ -13,6 +13,7 @@ from torch import nn
 
 import rope_patch
 from rope_patch._forward import support
+from rope_patch._reporting import optimisations
 from tests.forward.samples import assert_same, model_for, scores
 from tests.forward.test_token_savings import group, tokens_run
 from tests.support.models import said_of
@@ -32,9 +33,9 @@ def tokens_saved_without_changing_the_gradients(model, batch):
     rope_patch.revert()
     expected = loss_and_gradients(model, batch)
     rope_patch.apply()
-    found, run = tokens_run(lambda: loss_and_gradients(model, batch))
-    assert_same(found, expected)
-    return batch["input_ids"].numel() - run if run else 0
+    before = optimisations.tokens.copy()
+    assert_same(tokens_run(lambda: loss_and_gradients(model, batch))[0], expected)
+    return optimisations.share_saved(before)
 
 
 # Each of these gives another result when the tokens of [rows, length, channels] are rearranged.

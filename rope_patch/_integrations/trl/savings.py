@@ -88,7 +88,8 @@ def _loss_on_labels(trainer: Any, arguments: Arguments) -> AbstractContextManage
         reason = "the trainer's compute_loss_func or label_smoother may read the logits of the padding."
         optimisations.record_off(DROPPED_PADDING, reason)
         return contextlib.nullcontext()
-    return _requesting(frozenset({DROPPED_PADDING}), trainer, arguments, **context.labels_in(inputs))
+    # The caller may have asked for shared prefixes too, with `each_token_once`.
+    return _requesting(context.current().savings | {DROPPED_PADDING}, trainer, arguments, **context.labels_in(inputs))
 
 
 def _requesting(

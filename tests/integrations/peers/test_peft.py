@@ -24,6 +24,7 @@ SETTINGS = {
     "MULTITASK_PROMPT_TUNING": {"num_tasks": 2},
     "POLY": {"n_tasks": 2, "n_skills": 2},
     "P_TUNING": {"encoder_hidden_size": 8},
+    "SHADOW": {"target_modules": None},
     "TRAINABLE_TOKENS": {"token_indices": list(range(99)), "target_modules": ["embed_tokens"]},
     "VBLORA": {"vector_length": 8},
 }
@@ -45,16 +46,18 @@ def tuned(method, **settings):
 @pytest.mark.parametrize("method", sorted(kind.value for kind in peft.PEFT_TYPE_TO_CONFIG_MAPPING))
 def test_every_method(method, tmp_path):
     settings = dict(SETTINGS.get(method, {}))
+    if method == "ADAMSS":
+        pytest.importorskip("sklearn", reason="PEFT cannot build this method without scikit-learn")
     if method == "XLORA":
-        for name in "ab":
+        for name in "01":
             tuned("LORA").save_pretrained(tmp_path / name)
-        settings = {"hidden_size": 64, "adapters": {name: str(tmp_path / name) for name in "ab"}, "xlora_dropout_p": 0}
+        settings = {"hidden_size": 64, "adapters": {name: str(tmp_path / name) for name in "01"}, "xlora_dropout_p": 0}
     model = tuned(method, **settings)
     batch = labelled() | {name: value.to(model.device) for name, value in ARGUMENTS.get(method, {}).items()}
     if method == "CPT":
         batch["input_type_mask"] = torch.full_like(batch["input_ids"], 4)
     saved = tokens_saved_without_changing_the_gradients(model, batch)
-    assert bool(saved) == (method.lower() in _PEFT_METHODS), rope_patch.status()
+    assert bool(saved) == (method.lower() in _PEFT_METHODS), rope_patch.status().optimisations
 
 
 @pytest.mark.parametrize(
