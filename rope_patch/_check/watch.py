@@ -12,7 +12,6 @@ from rope_patch._batch.arguments import tokens_of
 from rope_patch._check import scoring
 from rope_patch._check.comparison import check
 from rope_patch._check.result import Finding, Result, Unchecked, combined
-from rope_patch._forward import fallback
 from rope_patch._models import backbones, distributed
 from rope_patch._patching import Ledger
 from rope_patch._patching.ledger import Function
@@ -114,7 +113,7 @@ class Watch:
         model: Any = next(filter(backbones.is_model, module.modules()), None)
         if model is None or (self._only is not None and model not in self._models):
             return
-        arguments = fallback.named(model, args, kwargs)
+        arguments = backbones.named_arguments(model, args, kwargs)
         if tokens_of(arguments) is None:
             return
         if not scoring.has_head(model):

@@ -1,6 +1,5 @@
 """Keeps packed samples apart in every text model that has no forward wrapper, by unpacking the batch on its way in."""
 
-import functools
 import sys
 from typing import Any
 
@@ -15,25 +14,15 @@ from rope_patch._forward import context, text_model
 from rope_patch._forward.layout import ROW_ARGUMENTS, has_a_value_per_token
 from rope_patch._models import backbones, distributed, source, third_party
 from rope_patch._models.sweep import READ_THEIR_PADDING
-from rope_patch._patching import argument_binder, origin
+from rope_patch._patching import origin
 from rope_patch._reporting import notices
 
 _BOUNDARIES = ("position_ids", "cu_seq_lens_q")
-_binder = functools.lru_cache(256)(argument_binder)
 
 
-def named(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return _binder(type(model).forward)(args, kwargs) if args else kwargs
-
-
-def batch_to_unpack(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Arguments, Batch] | None:
-    """The named arguments and the batch, if this call of a text model has to be unpacked."""
-    arguments = named(model, args, kwargs)
+def packed_batch(model: Any, arguments: Arguments) -> Batch | None:
+    """The batch of this call of a text model, if it is packed and can be unpacked."""
     tokens = tokens_of(arguments)
-    if not isinstance(tokens, Tensor) or tokens.ndim < 2 or tokens.shape[1] < 2:
-        return None
-    if len(arguments) < len(args) + len(kwargs):  # Some positional arguments have no name.
-        return None
     # Some outer models keep the boundaries to themselves, or build the masks.
     outer = {} if model is context.current().model else context.current().arguments
     facts = {**arguments, **{key: outer[key] for key in _BOUNDARIES if arguments.get(key) is None and key in outer}}
@@ -44,14 +33,12 @@ def batch_to_unpack(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         if not (outer and has_plain_mask(outer)):
             return None
         facts["attention_mask"] = outer.get("attention_mask")
-    elif text_model.packs_by_masks(model) and _has_known_attention(model):
-        return None
     if is_traced(tokens) or not tokens.numel() or third_party.handles_packing(model, arguments):
         return None
     if not record.shapes_fit(facts) or not (batch := text_model.read_batch(facts)[0]).packed:
         return None
     if (obstacle := _why_it_cannot_be_unpacked(model, arguments, batch)) is None:
-        return arguments, batch
+        return batch
     notices.say_once(
         f"packing {type(model).__name__}",
         f"this batch packs several samples into a row, and {type(model).__name__} cannot be unpacked {obstacle}. "
@@ -60,17 +47,13 @@ def batch_to_unpack(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return None
 
 
-def _has_known_attention(model: Any) -> bool:
-    return text_model.is_known_attention(model.config._attn_implementation or "eager")
-
-
 def _why_it_cannot_be_unpacked(model: Any, arguments: Arguments, batch: Batch) -> str | None:
     if model.config.model_type in READ_THEIR_PADDING:
         return "since its results change with the padding"
     own = backbones.own_class(model)
     if (author := origin(own.forward)) != own.__module__ and own.__module__.startswith("transformers."):
         return f"while it runs the forward of {author}"
-    if not _has_known_attention(model):
+    if not text_model.has_known_attention(model):
         return f"under attn_implementation={model.config._attn_implementation!r}"
     function = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS.get(model.config._attn_implementation)
     # This may be sequence parallelism, in which each rank has a part of the row.

@@ -46,7 +46,7 @@ def build_metadata(model: Any, arguments: Arguments, batch: Batch, flat: FlatBat
     linear_needs_it = linear is not None and (bool(usage.repairs) or arguments.get("cu_seq_lens_q") is not None)
     is_needed = usage.is_required or batch.mask_marks_samples or linear_needs_it
 
-    implementation = model.config._attn_implementation
+    implementation = model.config._attn_implementation or "eager"
     backend: AttentionBackend | None = None
     if "flash" in implementation:
         backend, is_needed = FlashBackend(batch, arguments, layout, usage), is_needed or batch.unclear is None

@@ -71,7 +71,8 @@ def packs_by_masks(model: Any) -> bool:
     return not kinds or (kinds == {"linear_attention"} and any(hasattr(layer, "linear_attn") for layer in model.layers))
 
 
-def is_known_attention(implementation: str) -> bool:
+def has_known_attention(model: Any) -> bool:
+    implementation = model.config._attn_implementation or "eager"
     return implementation in ("sdpa", "eager", "flex_attention") or "flash" in implementation
 
 
@@ -94,7 +95,7 @@ def _is_worth_reading(model: Any, arguments: Arguments, ledger: Ledger) -> bool:
         return False
     if third_party.handles_packing(model, arguments) or not record.shapes_fit(arguments):
         return False
-    if not is_known_attention(implementation) or ("flash" in implementation and _is_replaced(implementation)):
+    if not has_known_attention(model) or ("flash" in implementation and _is_replaced(implementation)):
         if not torch.compiler.is_compiling():
             ledger.note(f"left to other code under attn_implementation={implementation!r}")
             for name in context.current().savings:

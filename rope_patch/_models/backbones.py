@@ -9,6 +9,10 @@ from typing import Any
 
 import torch
 
+from rope_patch._patching import argument_binder
+
+_binder = functools.lru_cache(256)(argument_binder)
+
 
 def is_model(module: Any) -> bool:
     return is_model_class(module.__class__)
@@ -57,6 +61,10 @@ def own_class(model: Any) -> Any:
 
 def takes_tokens(cls: type) -> bool:
     return is_model_class(cls) and _forward_takes_tokens(_library_class(cls))
+
+
+def named_arguments(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return _binder(type(model).forward)(args, kwargs) if args else kwargs
 
 
 def has_linear_attention(text_model: Any) -> bool:

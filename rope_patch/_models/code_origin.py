@@ -8,6 +8,7 @@ import functools
 import re
 import sys
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -16,13 +17,13 @@ from rope_patch._patching.patch import home
 
 # PEFT methods that change weights, or the output for each token by itself. The tests train with every method.
 _PEFT_METHODS = """
-    adalora beft boft c3a deft delora fourierft frod glora gralora hira hra ia3 ln_tuning loha lokr lora miss oft
+    adalora beft boft c3a cpt deft delora fourierft frod glora gralora hira hra ia3 ln_tuning loha lokr lora miss oft
     osf paca peanut psoft randlora road shira supertuning tinylora trainable_tokens unilora vblora vera waveft
     multitask_prompt_tuning p_tuning prompt_tuning
 """.split()  # noqa: SIM905
 _PEFT = (
     rf"peft\.(peft_model|utils|tuners\.(tuners_utils|lycoris_utils|_buffer_dict|lora\.dora"
-    rf"|({'|'.join(_PEFT_METHODS)})\.(layer|model|bnb|utils|wave\w+|config)))\b"
+    rf"|({'|'.join(_PEFT_METHODS)})\.(layer|model|bnb)))\b"
 )
 # Modules whose layer classes are known, besides torch's and the model family's own.
 KNOWN_CLASSES = re.compile(
@@ -94,7 +95,9 @@ class Inspection:
             if any(
                 module == home(vars(base).get("forward")) or module == base.__module__ for base in self._class.__mro__
             ):
-                found += self._look_up((value.__globals__, name) for name in names if name in value.__globals__)
+                called = self._look_up((value.__globals__, name) for name in names if name in value.__globals__)
+                # A known PEFT class imports helpers from all over PEFT.
+                found += [function for function in called if not home(function).startswith("peft.")]
         return found
 
 
@@ -136,8 +139,10 @@ def _is_known(code: Any) -> bool:
     module = describe(code).partition(" ")[0]
     if _KNOWN_FUNCTIONS.match(module) or module.partition(".")[0] in sys.stdlib_module_names - {"__main__"}:
         return True
-    # Unsloth generates modules that are named after the classes in them.
-    is_generated = "UNSLOTH_ENABLE_LOGGING" in getattr(code, "__globals__", ()) and module != "__main__"
+    # Unsloth generates modules that are named after their classes, so they are known by their folder.
+    folder = getattr(sys.modules.get("unsloth_zoo.compiler"), "UNSLOTH_COMPILE_LOCATION", None)
+    path = Path(getattr(code, "__globals__", {}).get("__file__") or "")
+    is_generated = folder is not None and path.parent.name == Path(folder).name
     return is_generated or any(family.module == module for family in FAMILIES.values())
 
 

@@ -31,6 +31,15 @@ class Site:
     equivalents: Collection[Any] = ()
     has_run: bool = False
 
+    def is_on(self) -> bool:
+        return self.live and not self.suspended
+
+    def original_of(self, instance: Any) -> Function:
+        """The method that we replaced, bound. An inherited one is looked up now, so that later patches to it run."""
+        if self.before is _ABSENT:
+            return getattr(super(self.owner, instance), self.name)
+        return functools.partial(self.before, instance)
+
     def stored(self) -> Any:
         return vars(self.owner).get(self.name, _ABSENT)
 
@@ -70,9 +79,9 @@ class Ledger:
             checkpointed: It runs inside layers that a backward pass may recompute. A forward pass from before the
                 patch must be recomputed with the original.
         """
-        original = _original(owner, name)
-        replacement = build(original)
         site = Site(owner, name, vars(owner).get(name, _ABSENT))
+        original = _original(site)
+        replacement = build(original)
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if site.suspended:
@@ -87,16 +96,23 @@ class Ledger:
 
     def around(self, owner: Any, name: str, enter: Callable[..., AbstractContextManager[Any]], *needed: str) -> Site:
         """Run each eager call of a method inside ``with enter(self, arguments)``, where the arguments are by name."""
-        original = _original(owner, name)
-        bind, site = argument_binder(original, *needed), Site(owner, name, vars(owner).get(name, _ABSENT))
+        bind = argument_binder(getattr(owner, name), *needed)
 
-        def wrapper(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or site.suspended or not site.live:
-                return original(instance, *args, **kwargs)
-            with enter(instance, bind(args, kwargs)):
-                return original(instance, *args, **kwargs)
+        def build(site: Site) -> Function:
+            def wrapper(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+                if torch.compiler.is_compiling() or not site.is_on():
+                    return site.original_of(instance)(*args, **kwargs)
+                with enter(instance, bind(args, kwargs)):
+                    return site.original_of(instance)(*args, **kwargs)
 
-        return self._put_wrapper(site, wrapper, original)
+            return wrapper
+
+        return self.intercept(owner, name, build)
+
+    def intercept(self, owner: Any, name: str, build: Callable[[Site], Function]) -> Site:
+        """Put ``build(site)`` in place of a method. It must only call the original while `site.is_on()` is False."""
+        site = Site(owner, name, vars(owner).get(name, _ABSENT))
+        return self._put_wrapper(site, build(site), getattr(owner, name))
 
     def replace(self, owner: Any, name: str, value: Any) -> Site:
         """Set an attribute, new or not, until undo."""
@@ -143,20 +159,12 @@ class Ledger:
         return site
 
 
-def _original(owner: Any, name: str) -> Function:
-    """An inherited method is looked up on each call, so that a later patch to the base class is not hidden."""
-    current = getattr(owner, name)
-    if (
-        not isinstance(owner, type)
-        or name in vars(owner)
-        or not inspect.isfunction(inspect.getattr_static(owner, name))
-    ):
+def _original(site: Site) -> Function:
+    current = getattr(site.owner, site.name)
+    is_inherited = site.before is _ABSENT and isinstance(site.owner, type)
+    if not (is_inherited and inspect.isfunction(inspect.getattr_static(site.owner, site.name))):
         return current
-
-    def inherited(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return getattr(super(owner, instance), name)(*args, **kwargs)
-
-    return functools.update_wrapper(inherited, current)
+    return functools.wraps(current)(lambda instance, /, *args, **kwargs: site.original_of(instance)(*args, **kwargs))
 
 
 def beneath_ours(function: Function) -> Function:

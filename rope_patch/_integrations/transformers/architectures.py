@@ -5,19 +5,19 @@ import inspect
 import sys
 import weakref
 from contextlib import AbstractContextManager
-from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from rope_patch._batch.arguments import Arguments
+from rope_patch._batch.arguments import Arguments, has_plain_mask, tokens_of
 from rope_patch._forward import context, fallback, text_model
 from rope_patch._forward.backends.unpacked import run_unpacked
 from rope_patch._integrations.transformers.rotary.functions import LATENT, TEXT
 from rope_patch._models import FOUND, PACK_BY_MASKS, PROVED, Family, all_families, backbones, modeling
 from rope_patch._patching import Function, Ledger, require
 from rope_patch._patching.engine import engine
+from rope_patch._patching.ledger import Site
 from rope_patch._reporting import coverage, optimisations
 
 # For each model that has been called: whether it is a causal text model.
@@ -27,7 +27,7 @@ _is_text_model: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictiona
 def install(module: ModuleType, ledger: Ledger) -> None:
     base = require(module, "PreTrainedModel")
     ledger.wrap(base, "post_init", _registering_when_built)
-    ledger.wrap(base, "__call__", _seeing_every_call)
+    ledger.intercept(base, "__call__", _seeing_every_call)
     ledger.on_undo(_is_text_model.clear)
 
 
@@ -59,17 +59,23 @@ def _registering_when_built(original: Function) -> Function:
     return post_init
 
 
-def _seeing_every_call(original: Function) -> Function:
+def _seeing_every_call(site: Site) -> Function:
     def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            if kwargs.get("position_ids") is not None:
+        original = site.original_of(model)
+        if not site.is_on() or torch.compiler.is_compiling():
+            if site.is_on() and kwargs.get("position_ids") is not None:
                 coverage.say_if_compiled_without_packing(type(model))
-            return original(model, *args, **kwargs)
-        is_outermost = context.current().model is None
-        with _outermost_call(model, fallback.named(model, args, kwargs)) if is_outermost else contextlib.nullcontext():
-            if _needs_the_fallback(model) and (packed := fallback.batch_to_unpack(model, args, kwargs)):
-                return run_unpacked(model, partial(original, model), *packed)
-            return original(model, *args, **kwargs)
+            return original(*args, **kwargs)
+        arguments, is_outermost = backbones.named_arguments(model, args, kwargs), context.current().model is None
+        with _outermost_call(model, arguments) if is_outermost else contextlib.nullcontext():
+            has_names = len(arguments) == len(args) + len(kwargs)
+            if (
+                _needs_the_fallback(model, arguments)
+                and has_names
+                and (batch := fallback.packed_batch(model, arguments))
+            ):
+                return run_unpacked(model, original, arguments, batch)
+            return original(*args, **kwargs)
 
     return call
 
@@ -82,13 +88,18 @@ def _outermost_call(model: Any, arguments: Arguments) -> AbstractContextManager[
     return context.updated(model=model, arguments=arguments, **context.labels_in(arguments))
 
 
-def _needs_the_fallback(model: Any) -> bool:
+def _needs_the_fallback(model: Any, arguments: Arguments) -> bool:
     if (is_text_model := _is_text_model.get(model)) is None:
         is_text_model = _is_text_model[model] = backbones.is_causal(model, context.current().model)
-    if is_text_model and context.current().savings and not text_model.packs_by_masks(model):
+    tokens = tokens_of(arguments)
+    if not (is_text_model and isinstance(tokens, torch.Tensor) and tokens.ndim > 1 and tokens.shape[1] > 1):
+        return False
+    if not text_model.packs_by_masks(model):
         for name in context.current().savings:
             optimisations.record_off(name, f"the layers of {type(model).__name__} are not known to take a flat row.")
-    return is_text_model and ("packing", "transformers.modeling_utils") in engine.active and coverage.is_wanted(model)
+    elif has_plain_mask(arguments) and text_model.has_known_attention(model):
+        return False
+    return ("packing", "transformers.modeling_utils") in engine.active and coverage.is_wanted(model)
 
 
 def _register(backbone: Any) -> None:

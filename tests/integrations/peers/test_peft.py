@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rope_patch
+from rope_patch._forward import support
 from rope_patch._models.code_origin import _PEFT_METHODS
 from tests.forward.samples import model_for
 from tests.forward.test_allowlist import labelled, tokens_saved_without_changing_the_gradients
@@ -58,6 +59,8 @@ def test_every_method(method, tmp_path):
         batch["input_type_mask"] = torch.full_like(batch["input_ids"], 4)
     saved = tokens_saved_without_changing_the_gradients(model, batch)
     assert bool(saved) == (method.lower() in _PEFT_METHODS), rope_patch.status().optimisations
+    # A trainer also shows the allowlist PEFT's wrappers around the model.
+    assert not saved or support.unknown_code(model) is None
 
 
 @pytest.mark.parametrize(

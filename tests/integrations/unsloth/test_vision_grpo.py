@@ -9,6 +9,7 @@ import rope_patch
 from rope_patch._reporting import optimisations
 from tests.integrations.unsloth.models import load_vision, save, stock
 from tests.integrations.unsloth.session import DEVICE, ON_GPU, unsloth
+from tests.support.models import said_of, trust_observers
 
 from rope_patch.testing._processors import EOS, IMAGE, PAD, VISION_END, VISION_START  # isort: skip
 
@@ -52,6 +53,7 @@ def largest_errors(tmp_path, monkeypatch, family, shapes, settings, completion=N
     batches, scores = [], []
     loss = inspect.unwrap(trainer.compute_loss).__globals__["UnslothEfficientGRPO"]
     monkeypatch.setattr(loss, "apply", lambda *args, apply=loss.apply: scores.append(args[:3]) or apply(*args))
+    trust_observers(monkeypatch, __name__)
     prepare = trainer._prepare_inputs
     trainer._prepare_inputs = lambda batch: batches.append(prepare(batch)) or batches[-1]
     before = {name: weight.clone() for name, weight in model.named_parameters() if "lora_B" in name}
@@ -79,6 +81,7 @@ def test_log_probs_are_those_of_each_sample_alone(tmp_path, monkeypatch, case):
     before = optimisations.tokens.copy()
     assert largest_errors(tmp_path, monkeypatch, *CASES[case]) < TOLERANCE
     assert optimisations.share_saved(before) > 0.3
+    assert said_of("grouped_completions").startswith("on")
 
 
 def test_a_policy_that_writes_an_image(tmp_path, monkeypatch):
