@@ -32,6 +32,8 @@ _SAFE = """
     use_bias_correction_kl use_vllm vespo_k_neg vespo_k_pos vespo_lambda_neg vespo_lambda_pos
     vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min vllm_importance_sampling_correction
     vllm_importance_sampling_mode
+    _autocast_dtype _autocast_enabled _autocast_force_float32 control num_generations num_iterations processing_class
+    unsloth_grpo_mini_batch unsloth_logit_chunk_multiplier unsloth_num_chunks
 """.split()  # noqa: SIM905
 
 

@@ -39,7 +39,8 @@ def largest_errors(tmp_path, monkeypatch, family, shapes, settings, completion=N
     model, processor = load_vision(tmp_path)
     model = unsloth.FastVisionModel.get_peft_model(model, r=4, use_gradient_checkpointing=ON_GPU and "unsloth")
     processor.tokenizer.padding_side = "right"
-    settings = {"num_generations": 4, "per_device_train_batch_size": 4, **settings}
+    # Older releases default to a loss under which rows may not change micro-batches.
+    settings = {"num_generations": 4, "per_device_train_batch_size": 4, "loss_type": "grpo", **settings}
     arguments = GRPOConfig(
         tmp_path / "out", max_steps=1, max_completion_length=5, beta=0.1, optim="sgd", bf16=ON_GPU, fp16=False,
         report_to="none", save_strategy="no", unsloth_grpo_mini_batch=2, **settings,
@@ -81,7 +82,7 @@ def test_log_probs_are_those_of_each_sample_alone(tmp_path, monkeypatch, case):
     before = optimisations.tokens.copy()
     assert largest_errors(tmp_path, monkeypatch, *CASES[case]) < TOLERANCE
     assert optimisations.share_saved(before) > 0.3
-    assert said_of("grouped_completions").startswith("on")
+    assert said_of("grouped_completions").startswith("on, and saved")
 
 
 def test_a_policy_that_writes_an_image(tmp_path, monkeypatch):
