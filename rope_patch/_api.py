@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from numbers import Real
 from typing import Literal, TypeVar
 
 import torch
@@ -30,6 +31,7 @@ def apply(
     families: Iterable[str] | None = None,
     skip: Iterable[str] | None = None,
     strict: bool | None = None,
+    merge_budget: float | None = None,
 ) -> Report:
     """Patch every supported library, now or when it is imported, and return the report.
 
@@ -42,6 +44,8 @@ def apply(
         families: Patch only these model families.
         skip: Names of patches to leave out.
         strict: Raise `RopePatchError` where a patch would be skipped with a warning.
+        merge_budget: How much activation memory merged GRPO and RLOO micro-batches may take, as a multiple of the
+            largest unpatched one's. The default is 1, and 0 turns merging off.
     """
     if model is not None and not isinstance(model, torch.nn.Module):
         raise RopePatchError(f"model must be a loaded torch.nn.Module, not {type(model).__name__}.")
@@ -52,6 +56,10 @@ def apply(
             raise RopePatchError(f'scaling must be "yarn", not {scaling!r}. Any other kind belongs in the config.')
         if model is None or (max_seq_length or engine.settings.max_seq_length) is None:
             raise RopePatchError('scaling= needs a model and a length: apply(model, max_seq_length=N, scaling="yarn").')
+    if merge_budget is not None and not (isinstance(merge_budget, Real) and merge_budget >= 0):
+        raise RopePatchError(
+            f"merge_budget must be a number from 0 up, such as 2 for twice the memory, not {merge_budget!r}."
+        )
     availability.requested()
     earlier = engine.settings
     settings = Settings(
@@ -59,6 +67,7 @@ def apply(
         skip=earlier.skip if skip is None else known_names("patch", skip, {patch.name for patch in _patches()}),
         strict=earlier.strict if strict is None else strict,
         max_seq_length=earlier.max_seq_length if max_seq_length is None else int(max_seq_length),
+        merge_budget=earlier.merge_budget if merge_budget is None else float(merge_budget),
     )
     versions.say_if_too_old("torch")
     try:

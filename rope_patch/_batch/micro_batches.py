@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -49,8 +50,16 @@ def split(micro_batches: Sequence[dict[str, Any]]) -> list[list[Row]] | None:
 
 def by_prompt(groups: list[list[Row]]) -> list[list[Row]]:
     """Equally many groups of the same size, in which the rows of a prompt are next to each other."""
-    rows = sorted((row for group in groups for row in group), key=lambda row: (row.prompt, row.completion_tokens))
-    return [rows[start : start + len(groups[0])] for start in range(0, len(rows), len(groups[0]))]
+    return _cut(sorted(chain(*groups), key=lambda row: (row.prompt, row.completion_tokens)), len(groups[0]))
+
+
+def in_original_order(groups: list[list[Row]]) -> list[list[Row]]:
+    return _cut(sorted(chain(*groups), key=lambda row: row.place), len(groups[0]))
+
+
+def logits(rows: Sequence[Row]) -> int:
+    """For how many tokens a pass over these rows computes logits."""
+    return len(rows) * max(row.micro_batch["completion_ids"].shape[1] for row in rows)
 
 
 def tokens(rows: Sequence[Row], drops_padding: bool) -> tuple[int, int]:
@@ -61,9 +70,9 @@ def tokens(rows: Sequence[Row], drops_padding: bool) -> tuple[int, int]:
     return sum({row.prompt: row.prompt_tokens for row in rows}.values()) + completions + padding, padded
 
 
-def join(rows: Sequence[Row]) -> dict[str, Any]:
+def join(rows: Sequence[Row], pixels: bool = True) -> dict[str, Any]:
     """A micro-batch of these rows. TRL trims each micro-batch's completions, so narrow ones get their padding back."""
-    joined = dict(rows[0].micro_batch)
+    joined = {key: value for key, value in rows[0].micro_batch.items() if pixels or "pixel" not in key}
     for key, value in joined.items():
         if _is_shared(value):
             continue
@@ -80,6 +89,10 @@ def _sum_of_some_pixels(batch: dict[str, Any], index: int) -> Tensor:
     media += [] if batch.get(IMAGE.pixels) is None else [batch[IMAGE.pixels][index]]
     total = batch["prompt_ids"].new_zeros((), dtype=torch.float32)
     return sum((pixels.flatten()[::97].float().sum().to(total.device) for pixels in media), total)
+
+
+def _cut(rows: list[Row], size: int) -> list[list[Row]]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
 def _is_shared(value: Any) -> bool:

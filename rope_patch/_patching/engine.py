@@ -24,6 +24,7 @@ class Settings:
     skip: frozenset[str] = frozenset()
     strict: bool = False
     max_seq_length: int | None = None
+    merge_budget: float = 1.0
 
     def excludes(self, patch: Patch) -> str | None:
         if patch.name in self.skip:

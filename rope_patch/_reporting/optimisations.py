@@ -18,6 +18,7 @@ _MEASURES = {
     "shared_prefixes": _SCORED,
     "dropped_padding": _SCORED,
     "grouped_completions": "of the estimated cost of TRL's own micro-batches",
+    "merged_micro_batches": "of the forward and backward passes",
 }
 
 

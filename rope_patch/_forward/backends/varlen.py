@@ -87,6 +87,15 @@ class VarlenBackend(DenseBackend):
         return _varlen.attend(query, key, value, scale, self._samples, mask.window, self._right_padding)
 
 
+def takes_flat_rows(model: Any) -> bool:
+    """Whether every attention layer of this text model will run on the kernel, as far as is known without a batch."""
+    is_active = ("varlen_packing", origin(type(model).forward)) in engine.active
+    if not is_active or model.config._attn_implementation != "sdpa":
+        return False
+    limits = map(layer_limit, backbones.attention_layers(model))
+    return not (_varlen.hardware_obstacle(model.device, model.dtype) or any(limits))
+
+
 def layer_limit(layer: Any) -> str | None:
     """Why the kernel cannot run this attention layer, if it cannot."""
     if layer.training and getattr(layer, "attention_dropout", getattr(layer.config, "attention_dropout", 1)):

@@ -31,6 +31,8 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
     for name in ("GRPO", "RLOO"):
         install = partial(regrouping.install, f"{name}Trainer")
         yield Patch("grouped_completions", _MODULES[name], install, requires=("trainer_switches",))
+        install = partial(regrouping.install_merging, f"{name}Trainer")
+        yield Patch("merged_micro_batches", _MODULES[name], install, requires=("grouped_completions",))
     yield Patch("packing", "trl.trainer.async_grpo_trainer", _leave_tree_attention_alone)
 
     yield Patch("trainer_scaling", "transformers.trainer", scaling.install)

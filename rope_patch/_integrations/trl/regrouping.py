@@ -1,13 +1,14 @@
-"""Keeps a prompt's completions in one micro-batch, where that costs less than the micro-batches that TRL has cut.
+"""Runs an optimiser step of GRPO or RLOO by its plan, with rows regrouped by prompt and micro-batches merged.
 
 TRL's own buffer is never changed. The plan is attached to the batches of one optimiser step and is dropped with them,
 so an interrupt or a resume leaves nothing behind.
 """
 
+import contextlib
 import inspect
 from collections import defaultdict
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterator, Sequence
+from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
@@ -15,26 +16,11 @@ import torch
 from torch import Tensor
 
 from rope_patch._batch import micro_batches
+from rope_patch._batch.arguments import Arguments
 from rope_patch._batch.micro_batches import Row
-from rope_patch._forward import context, savings
-from rope_patch._forward.context import BOTH_SAVINGS, DROPPED_PADDING, SHARED_PREFIXES
-from rope_patch._integrations.trl import known_trainers
 from rope_patch._integrations.trl.savings import unsloths_grpo_trainer
-from rope_patch._models import backbones, distributed
-from rope_patch._patching import Function, Ledger, require
-from rope_patch._reporting import optimisations
-
-_NAME, _SCORE = "grouped_completions", "_get_per_token_logps_and_entropies"
-
-
-@dataclass
-class _Plan:
-    """New micro-batches for some of TRL's, which all belong to one optimiser step."""
-
-    originals: list[dict[str, Any]]
-    groups: list[list[Row]]
-    # The scores of each row, by its place in TRL's micro-batches. The logged metrics are recomputed from them.
-    scores: dict[tuple[int, int], list[Tensor | None]] = field(default_factory=dict)
+from rope_patch._integrations.trl.step_plan import SCORE, Plan, plan_step, rows_of, rows_per_scoring_pass
+from rope_patch._patching import Function, Ledger, argument_binder, require
 
 
 class _StepBatch(list[Any]):
@@ -42,18 +28,24 @@ class _StepBatch(list[Any]):
 
     position: int
     step_size: int
-    plans: dict[int, tuple[_Plan, int] | None]
+    plans: dict[int, tuple[Plan, int] | None]
 
 
-class _Regrouped(dict[str, Any]):
-    plan: _Plan
-    position: int
+class _Planned(dict[str, Any]):
+    """The rows of one pass. Without any groups, it only fills the place of a micro-batch that was merged."""
+
+    plan: Plan
+    groups: range
 
 
 def install(name: str, module: ModuleType, ledger: Ledger) -> None:
     trainer = require(module, name)
     _install(trainer, ledger)
-    ledger.wrap(trainer, "_compute_loss", _logging_as_unpatched)
+    ledger.wrap(trainer, "_compute_loss", _loss_by_the_plan)
+
+
+def install_merging(name: str, module: ModuleType, ledger: Ledger) -> None:
+    ledger.around(require(module, name), "_generate_and_score_completions", _scoring_in_larger_passes)
 
 
 def install_for_unsloth(unsloth: ModuleType, ledger: Ledger) -> None:
@@ -86,15 +78,17 @@ def _regrouping(helpers: dict[str, Any], original: Function) -> Function:
             return inputs
         if batch.position not in batch.plans:
             originals = _rest_of_the_step(trainer, inputs, batch.step_size - batch.position)
-            plan = _plan(trainer, originals, helpers.get("split_pixel_values_by_grid", dict))
+            plan = plan_step(trainer, originals, helpers.get("split_pixel_values_by_grid", dict))
             for index in range(len(originals)):
                 batch.plans[batch.position + index] = None if plan is None else (plan, index)
         if (planned := batch.plans[batch.position]) is None:
             return inputs
-        joined = micro_batches.join(planned[0].groups[planned[1]])
-        regrouped = _Regrouped(helpers.get("unsplit_pixel_values_by_grid", dict)(joined))
-        regrouped.plan, regrouped.position = planned
-        return regrouped
+        plan, groups = planned[0], planned[0].pass_at(planned[1])
+        if groups:
+            inputs = helpers.get("unsplit_pixel_values_by_grid", dict)(micro_batches.join(rows_of(plan.groups, groups)))
+        inputs = _Planned(inputs)
+        inputs.plan, inputs.groups = plan, groups
+        return inputs
 
     return prepare_inputs
 
@@ -106,66 +100,76 @@ def _rest_of_the_step(trainer: Any, inputs: dict[str, Any], remaining: int) -> l
     return [inputs] if start is None else buffer[start : start + remaining]
 
 
-def _plan(trainer: Any, originals: list[dict[str, Any]], split_pixels: Function) -> _Plan | None:
-    reason, plan, before, after = known_trainers.why_rows_must_stay(trainer), None, 1.0, 1.0
-    text_model = next(iter(backbones.inside(trainer.model)), trainer.model)
-    if reason is None and len(originals) > 1:
-        with context.updated(savings=BOTH_SAVINGS, approved=False, trainer_model=trainer.model):
-            allowed = savings.allowed(text_model)
-        if SHARED_PREFIXES not in allowed:
-            reason = f"it only helps {SHARED_PREFIXES}, which is off."
-        elif savings.why_padding_moves_positions(text_model):
-            reason = "with dynamic NTK and LongRoPE, the rotary frequencies depend on each micro-batch's length."
-        elif (own := micro_batches.split(list(map(split_pixels, originals)))) is None:
-            reason = "TRL's micro-batches hold a value that does not have one entry for each row."
-        else:
-            drops = DROPPED_PADDING in allowed
-            plan = _Plan(originals, micro_batches.by_prompt(own))
-            before, after = (
-                sum(savings.estimated_cost(text_model, *micro_batches.tokens(rows, drops)) for rows in groups)
-                for groups in (own, plan.groups)
-            )
-    # Recomputing the metrics talks to the other ranks, so all ranks decide together.
-    reasons, befores, afters = zip(*distributed.from_every_rank((reason, before, after)), strict=True)
-    if reason := next(filter(None, reasons), None):
-        optimisations.record_off(_NAME, reason)
-        return None
-    pays = sum(afters) <= (1 - savings.WORTH_SAVING) * sum(befores)
-    optimisations.record_saving(_NAME, given=sum(befores), computed=sum(afters if pays else befores))
-    return plan if pays else None
-
-
-def _logging_as_unpatched(compute_loss: Function) -> Function:
-    """Logged metrics are recomputed over TRL's original micro-batches, so they match an unpatched run."""
-
-    def loss_with(score: Function, trainer: Any, model: Any, inputs: dict[str, Any], logged: bool) -> Any:
-        swap = Ledger()
-        swap.replace(trainer, _SCORE, score)
-        if not logged:
-            swap.replace(trainer, "_metrics", defaultdict(lambda: defaultdict(list)))
-        try:
-            return compute_loss(trainer, model, inputs)
-        finally:
-            swap.undo()
-
+def _loss_by_the_plan(compute_loss: Function) -> Function:
     def loss(trainer: Any, model: Any, inputs: dict[str, Any]) -> Any:
-        if not isinstance(inputs, _Regrouped):
+        if not isinstance(inputs, _Planned):
             return compute_loss(trainer, model, inputs)
-        plan, score = inputs.plan, getattr(trainer, _SCORE)
+        plan, groups = inputs.plan, inputs.groups
+        if not groups:
+            return torch.zeros((), device=inputs["prompt_ids"].device, requires_grad=True)
+        score, scores = getattr(trainer, SCORE), dict[tuple[int, int], list[Any]]()
 
         def remember(*args: Any, **kwargs: Any) -> Any:
-            scores = score(*args, **kwargs)
-            for index, row in enumerate(plan.groups[inputs.position]):
-                plan.scores[row.place] = [None if part is None else part[index].detach() for part in scores]
-            return scores
+            found = score(*args, **kwargs)
+            by_row = [None if part is None else part.unbind() for part in found]
+            for index, row in enumerate(rows_of(plan.groups, groups)):
+                scores[row.place] = [part and part[index] for part in by_row]
+            return found
 
-        result = loss_with(remember, trainer, model, inputs, logged=False)
-        for number, original in enumerate(plan.originals if inputs.position == len(plan.groups) - 1 else ()):
-            rows, width = original["completion_ids"].shape
-            parts = zip(*(plan.scores[number, index] for index in range(rows)), strict=True)
-            scores = [None if part[0] is None else torch.stack([row[:width] for row in part]) for part in parts]
+        def loss_of(rows: Sequence[Row], batch: dict[str, Any], known: dict[Any, list[Any]], logs: bool) -> Any:
+            parts, width = zip(*(known[row.place] for row in rows), strict=True), batch["completion_ids"].shape[1]
+            found = [None if part[0] is None else torch.stack([row[:width] for row in part]) for part in parts]
+            with _scoring_with(trainer, lambda *_, **__: found, logs):
+                return compute_loss(trainer, model, batch)
+
+        # One call runs the model on the whole pass. TRL's loss is normalised for one micro-batch, so it is taken again.
+        with _scoring_with(trainer, remember, logs=False):
+            total = compute_loss(trainer, model, inputs)
+        if not plan.moves_rows:
+            return sum(loss_of(plan.groups[index], plan.originals[index], scores, logs=True) for index in groups)
+        if len(groups) > 1:
+            parts = (plan.groups[index] for index in groups)
+            total = sum(loss_of(rows, micro_batches.join(rows, pixels=False), scores, logs=False) for rows in parts)
+        plan.scores.update({place: [_detached(part) for part in row] for place, row in scores.items()})
+        # Logged metrics are recomputed over TRL's original micro-batches, so they match an unpatched run.
+        for rows in micro_batches.in_original_order(plan.groups) if groups.stop == len(plan.groups) else ():
             with torch.no_grad():
-                loss_with(lambda *_, scores=scores, **__: scores, trainer, model, original, logged=True)
-        return result
+                loss_of(rows, plan.originals[rows[0].place[0]], plan.scores, logs=True)
+        return total
 
     return loss
+
+
+def _detached(scores: Tensor | None) -> Tensor | None:
+    return None if scores is None else scores.detach()
+
+
+@contextlib.contextmanager
+def _scoring_with(trainer: Any, score: Function, logs: bool = True) -> Iterator[None]:
+    swap = Ledger()
+    swap.replace(trainer, SCORE, score)
+    if not logs:
+        swap.replace(trainer, "_metrics", defaultdict(lambda: defaultdict(list)))
+    try:
+        yield
+    finally:
+        swap.undo()
+
+
+def _scoring_in_larger_passes(trainer: Any, _: Arguments) -> contextlib.AbstractContextManager[None]:
+    """TRL scores a generation batch with the old policy and the reference model, one micro-batch at a time."""
+    score, bind = getattr(trainer, SCORE), argument_binder(getattr(type(trainer), SCORE))
+
+    @wraps(score)
+    def merged(*args: Any, **kwargs: Any) -> Any:
+        given = bind(args, kwargs)
+        if torch.is_grad_enabled() or not (given.get("batch_size") and given.keys() >= {"model", "logits_to_keep"}):
+            return score(*args, **kwargs)
+        batch, start = {}, given["input_ids"].shape[1] - given["logits_to_keep"]
+        for key, tensor in (("ids", given["input_ids"]), ("mask", given["attention_mask"])):
+            batch[f"prompt_{key}"], batch[f"completion_{key}"] = tensor[:, :start], tensor[:, start:]
+        return score(
+            **given | {"batch_size": rows_per_scoring_pass(trainer, given["model"], batch, given["batch_size"])}
+        )
+
+    return _scoring_with(trainer, merged)

@@ -1,0 +1,161 @@
+"""Plans one optimiser step of GRPO or RLOO: which rows share a micro-batch, and which micro-batches share a pass."""
+
+import inspect
+from bisect import bisect
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rope_patch._batch import micro_batches
+from rope_patch._batch.micro_batches import Row
+from rope_patch._forward import context, savings
+from rope_patch._forward.backends import varlen
+from rope_patch._forward.context import BOTH_SAVINGS, DROPPED_PADDING, SHARED_PREFIXES
+from rope_patch._integrations.trl import known_trainers
+from rope_patch._models import backbones, distributed
+from rope_patch._models.code_origin import unknown_method
+from rope_patch._patching import Function
+from rope_patch._patching.engine import engine
+from rope_patch._reporting import optimisations
+
+GROUPING, MERGING = "grouped_completions", "merged_micro_batches"
+SCORE = "_get_per_token_logps_and_entropies"
+# What the host spends on a forward and backward pass of any size, in tokens. With LoRA it is several times this.
+_COST_OF_A_PASS = 1024
+
+Groups = list[list[Row]]
+
+
+@dataclass
+class Plan:
+    originals: list[dict[str, Any]]
+    # As many groups of rows as TRL has micro-batches, and as large. TRL's loss is taken over each.
+    groups: Groups
+    # The groups that go through the model together.
+    passes: list[range]
+    moves_rows: bool
+    # The scores of each row, by its place in TRL's micro-batches. The logged metrics are recomputed from them.
+    scores: dict[tuple[int, int], list[Tensor | None]] = field(default_factory=dict)
+
+    def pass_at(self, position: int) -> range:
+        """The passes take the place of the last micro-batches, so that gradients are synchronised when they were."""
+        skipped = len(self.groups) - len(self.passes)
+        return self.passes[position - skipped] if position >= skipped else range(0)
+
+
+class _Model:
+    """Estimates the time and the memory that a model needs for some rows."""
+
+    def __init__(self, trainer: Any, model: Any) -> None:
+        self._text_model = text_model = next(iter(backbones.inside(model)), model)
+        with context.updated(savings=BOTH_SAVINGS, approved=False, trainer_model=model):
+            self._allowed = savings.allowed(text_model)
+        self.reason = None
+        if SHARED_PREFIXES not in self._allowed:
+            self.reason = f"it builds on {SHARED_PREFIXES}, which is off."
+        elif savings.why_padding_moves_positions(text_model):
+            self.reason = "with dynamic NTK and LongRoPE, the rotary frequencies depend on each micro-batch's length."
+        # TRL's fused head works through the logits in chunks. Without it, they grow with every row.
+        self._holds_logits = "fused_lm_head" not in inspect.getsource(getattr(type(trainer), SCORE))
+
+    def cost(self, rows: list[Row]) -> float:
+        return savings.estimated_cost(self._text_model, *micro_batches.tokens(rows, DROPPED_PADDING in self._allowed))
+
+    def fits(self, originals: Groups, budget: float) -> Function:
+        """A test of whether rows need no more memory than `budget` times the largest of these unpatched passes."""
+        # The share of a token's memory that is needed again for each row it is in, and for the padding.
+        in_rows = 0.2 if "flash" in self._text_model.config._attn_implementation else 1.0
+        in_rows = 0.05 if varlen.takes_flat_rows(self._text_model) else in_rows
+        in_rows = 1.0 if backbones.has_linear_attention(self._text_model) else in_rows
+        most_tokens = budget * max(micro_batches.tokens(rows, False)[1] for rows in originals)
+        most_logits = budget * max(map(micro_batches.logits, originals))
+
+        def test(rows: list[Row]) -> bool:
+            computed, padded = micro_batches.tokens(rows, DROPPED_PADDING in self._allowed)
+            fits_logits = not self._holds_logits or micro_batches.logits(rows) <= most_logits
+            return fits_logits and (1 - in_rows) * computed + in_rows * padded <= most_tokens
+
+        return test
+
+
+def plan_step(trainer: Any, originals: list[dict[str, Any]], split_pixels: Function) -> Plan | None:
+    """None where TRL's own micro-batches are best. All ranks return plans with the same passes."""
+    own, reason = None, known_trainers.why_rows_must_stay(trainer)
+    if reason is None and (reason := (model := _Model(trainer, trainer.model)).reason) is None:
+        own = micro_batches.split(list(map(split_pixels, originals))) if len(originals) > 1 else []
+        reason = "TRL's micro-batches hold a value that does not have one entry for each row." if own is None else None
+    if reason := next(filter(None, distributed.from_every_rank(reason)), None):
+        for name in (GROUPING, MERGING):
+            optimisations.record_off(name, reason)
+        return None
+    if reason := _why_not_merge(trainer):
+        optimisations.record_off(MERGING, reason)
+    if not own:
+        for name in (GROUPING,) if reason else (GROUPING, MERGING):
+            optimisations.record_saving(name, given=1, computed=1)
+        return None
+
+    def arrange(groups: Groups, merges: bool) -> tuple[float, list[range]]:
+        passes = _passes(groups, model.fits(own, engine.settings.merge_budget) if merges else None)
+        cost = sum(_COST_OF_A_PASS * (not reason) + model.cost(rows_of(groups, part)) for part in passes)
+        return sum(distributed.from_every_rank(cost)), passes
+
+    def best(groups: Groups) -> tuple[float, list[range]]:
+        # Merging adds padding, for which linear attention pays.
+        return min((arrange(groups, merges) for merges in (False, not reason)), key=lambda option: option[0])
+
+    by_prompt = micro_batches.by_prompt(own)
+    (before, passes), (after, new_passes) = best(own), best(by_prompt)
+    moves_rows = after <= (1 - savings.WORTH_SAVING) * before
+    plan = Plan(originals, by_prompt, new_passes, True) if moves_rows else Plan(originals, own, passes, False)
+    optimisations.record_saving(GROUPING, given=before, computed=after if moves_rows else before)
+    if not reason:
+        optimisations.record_saving(MERGING, given=len(own), computed=len(plan.passes))
+    return plan if moves_rows or len(passes) < len(own) else None
+
+
+def rows_per_scoring_pass(trainer: Any, model: Any, batch: dict[str, Any], size: int) -> int:
+    """How many rows the old policy or the reference model may score at once, where TRL would take `size`."""
+    count = len(batch["prompt_ids"])
+    # With sharded weights, all ranks must make equally many calls.
+    if count <= size or _why_not_merge(trainer) or unknown_method(trainer, [SCORE]) or distributed.is_sharded(model):
+        return size
+    if (estimates := _Model(trainer, model)).reason:
+        return size
+    # The rows are still in the order of their prompts, so a group's index can stand for its images.
+    images = torch.arange(count, device=batch["prompt_ids"].device)[:, None] // trainer.num_generations
+    rows = (micro_batches.split([{**batch, "pixel_values": images}]) or [[]])[0]
+    fits = estimates.fits([rows[:size]], engine.settings.merge_budget)
+    for larger in range(count, size, -size):
+        if all(fits(rows[start : start + larger]) for start in range(0, count, larger)):
+            return larger
+    return size
+
+
+def rows_of(groups: Groups, chosen: range) -> list[Row]:
+    return list(chain.from_iterable(groups[chosen.start : chosen.stop]))
+
+
+def _passes(groups: Groups, fits: Function | None) -> list[range]:
+    """Each pass takes as many groups as fit on every rank."""
+    passes, start = [], 0
+    while start < len(groups):
+        more, stops = 0, range(start + 2, len(groups) + 1)
+        if fits is not None:
+            more = bisect(stops, False, key=lambda stop: not fits(rows_of(groups, range(start, stop))))
+            more = min(distributed.from_every_rank(more))
+        passes.append(range(start, start := start + 1 + more))
+    return passes
+
+
+def _why_not_merge(trainer: Any) -> str | None:
+    if not any((MERGING, base.__module__) in engine.active for base in type(trainer).__mro__):
+        return f"{type(trainer).__name__} scores its rows inside a loss of its own."
+    if not engine.settings.merge_budget:
+        return "merge_budget is 0."
+    if trainer.is_deepspeed_enabled:
+        return "DeepSpeed expects gradients from every micro-batch."
+    return None
