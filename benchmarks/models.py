@@ -23,6 +23,14 @@ def qwen3_small(layers: int = 28) -> Any:
     )
 
 
+def qwen3_medium() -> Any:
+    """Qwen3-1.7B."""
+    return transformers.Qwen3Config(
+        hidden_size=2048, intermediate_size=6144, num_attention_heads=16, num_hidden_layers=28,
+        num_key_value_heads=8, head_dim=128, tie_word_embeddings=True,
+    )  # fmt: skip
+
+
 def qwen3_large(layers: int) -> Any:
     """Qwen3-8B."""
     return transformers.Qwen3Config(
@@ -80,7 +88,7 @@ def build(config: Any, dtype: torch.dtype = torch.bfloat16, **options: Any) -> A
         return loader.from_config(config, dtype=dtype, **options)
 
 
-def with_lora(model: Any, **options: Any) -> Any:
+def with_lora(model: Any, fp32_adapters: bool = False, **options: Any) -> Any:
     config = peft.LoraConfig(r=16, target_modules="all-linear", **options)
     with torch.device("cuda"):
-        return peft.get_peft_model(model, config, autocast_adapter_dtype=False).train()
+        return peft.get_peft_model(model, config, autocast_adapter_dtype=fp32_adapters).train()

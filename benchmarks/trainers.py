@@ -107,7 +107,26 @@ def text(results: Results, rounds: int) -> None:
     model, contenders = lora(models.llama_large(12))
     results.add("SFT, 64% padding", race(partial(training.sft, model, UNEVEN), contenders, rounds))
     contenders = {"stock": contenders["stock"], "rope_patch": patched, "saving skipped": partial(patched, skip=SAVING)}
-    results.add("SFT, nothing to save", race(partial(training.sft, model, [2048] * 4), contenders, 3 * rounds))
+    results.add("SFT, nothing to save", race(partial(training.sft, model, [2048] * 4), contenders, rounds + 2))
+
+
+def text_groups(results: Results, rounds: int) -> None:
+    """With PEFT's default of fp32 adapters, and without hub kernels."""
+    contenders = {
+        "stock": contextlib.nullcontext,
+        "rope_patch": patched,
+        "merging off": partial(patched, merge_budget=0),
+    }
+    short = {"6 prompts of 30 tokens in 6 micro-batches": (6, 30, 8)}
+    long = {"2 prompts of 1,000 tokens in 8 micro-batches": (2, 1000, 2)}
+    for name, config, shapes in (
+        ("Qwen3-1.7B", models.qwen3_medium(), long | short),
+        ("Qwen3.5-0.8B, 12 layers", models.qwen3_5(12), short),
+    ):
+        gc.collect()
+        model = models.with_lora(models.build(config), fp32_adapters=True)
+        for work, shape in shapes.items():
+            results.add(f"GRPO, {name}, {work}", race(partial(training.text_grpo, model, *shape), contenders, rounds))
 
 
 def memory(results: Results) -> None:
@@ -117,15 +136,20 @@ def memory(results: Results) -> None:
 
 
 def main() -> None:
-    parser, everything = argparse.ArgumentParser(description=__doc__), ["grpo", "dpo", "generation", "sft", "memory"]
+    parser, everything = (
+        argparse.ArgumentParser(description=__doc__),
+        ["grpo", "dpo", "generation", "sft", "groups", "memory"],
+    )
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     results = Results("trainers", in_part=options.only != everything)
     if {"grpo", "dpo", "generation"}.intersection(options.only):
         images(results, options.rounds, options.only)
     if "sft" in options.only:
         text(results, options.rounds)
+    if "groups" in options.only:
+        text_groups(results, options.rounds)
     if "memory" in options.only:
         memory(results)
 

@@ -52,12 +52,7 @@ def grpo(
     """Two prompts with eight completions each. Unless it `generates` so many tokens, a stand-in writes them."""
 
     def write(input_ids: torch.Tensor, **_: Any) -> torch.Tensor:
-        ends, tokenizer = torch.tensor(lengths(len(input_ids)))[:, None], processor.tokenizer
-        written, columns = torch.randint(200, (len(ends), LONGEST)), torch.arange(1, LONGEST + 1)
-        written = written.masked_fill(columns == ends, tokenizer.eos_token_id).masked_fill(
-            columns > ends, tokenizer.pad_token_id
-        )
-        return torch.cat([input_ids, written.to(input_ids.device)], 1)
+        return _with_completions(input_ids, lengths(len(input_ids)), processor.tokenizer)
 
     vars(model).pop("generate", None)
     settings = trl.GRPOConfig(
@@ -72,6 +67,33 @@ def grpo(
     if not generates:
         model.generate = write
     return trainer
+
+
+def text_grpo(model: Any, prompts: int, prompt_tokens: int, rows: int, steps: int) -> Any:
+    """Eight completions of each prompt, in micro-batches of `rows`. A stand-in writes the same lengths in each step."""
+    tokenizer = tiny_processor("llama")
+
+    def write(input_ids: torch.Tensor, **_: Any) -> torch.Tensor:
+        drawn = np.random.default_rng(0).lognormal(np.log(125), 0.7, len(input_ids)).clip(8, 1024)
+        return _with_completions(input_ids, drawn.astype(int).tolist(), tokenizer)
+
+    vars(model).pop("generate", None)
+    settings = trl.GRPOConfig(
+        **SETTINGS, max_steps=steps, num_generations=8, per_device_train_batch_size=rows,
+        gradient_accumulation_steps=8 * prompts // rows, max_completion_length=1024,
+    )  # fmt: skip
+    questions = [{"prompt": chr(65 + index) * (prompt_tokens + index)} for index in range(prompts)]
+    trainer = trl.GRPOTrainer(
+        model, _reward, settings, datasets.Dataset.from_list(questions), processing_class=tokenizer
+    )
+    model.generate = write
+    return trainer
+
+
+def _with_completions(input_ids: torch.Tensor, lengths: list[int], tokenizer: Any) -> torch.Tensor:
+    ends, columns = torch.tensor(lengths)[:, None], torch.arange(1, max(lengths) + 1)
+    written = torch.randint(200, (len(ends), len(columns))).masked_fill(columns == ends, tokenizer.eos_token_id)
+    return torch.cat([input_ids, written.masked_fill(columns > ends, tokenizer.pad_token_id).to(input_ids.device)], 1)
 
 
 def _reward(completion_ids: list[list[int]], **_: Any) -> list[float]:

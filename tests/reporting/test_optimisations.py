@@ -25,7 +25,12 @@ def test_one_line_for_each_optimisation_in_each_run(tmp_path, capsys):
     for steps in (3, 1):
         grpo(tmp_path, max_steps=steps).train()
         printed = lines(capsys)
-        assert [line.split()[1] for line in printed] == ["shared_prefixes", "dropped_padding", "grouped_completions"]
+        assert [line.split()[1] for line in printed] == [
+            "shared_prefixes",
+            "dropped_padding",
+            "grouped_completions",
+            "merged_micro_batches",
+        ]
     report = rope_patch.status()
     assert printed == [f"rope_patch: {item.name} is {item.detail}" for item in report.optimisations]
     assert "(generation is not counted)" in printed[0] and report.optimisations[0].saved > 0.5

@@ -4,7 +4,8 @@ import inspect
 from bisect import bisect
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,6 +47,14 @@ class Plan:
         return self.passes[position - skipped] if position >= skipped else range(0)
 
 
+class _Option(NamedTuple):
+    # The estimated cost with and without that of the passes themselves.
+    cost: float
+    tokens: float
+    groups: Groups
+    passes: list[range]
+
+
 class _Model:
     """Estimates the time and the memory that a model needs for some rows."""
 
@@ -53,13 +62,17 @@ class _Model:
         self._text_model = text_model = next(iter(backbones.inside(model)), model)
         with context.updated(savings=BOTH_SAVINGS, approved=False, trainer_model=model):
             self._allowed = savings.allowed(text_model)
+        # TRL's fused head works through the logits in chunks. Without it, they grow with every row.
+        self._holds_logits = "fused_lm_head" not in inspect.getsource(getattr(type(trainer), SCORE))
         self.reason = None
         if SHARED_PREFIXES not in self._allowed:
             self.reason = f"it builds on {SHARED_PREFIXES}, which is off."
         elif savings.why_padding_moves_positions(text_model):
             self.reason = "with dynamic NTK and LongRoPE, the rotary frequencies depend on each micro-batch's length."
-        # TRL's fused head works through the logits in chunks. Without it, they grow with every row.
-        self._holds_logits = "fused_lm_head" not in inspect.getsource(getattr(type(trainer), SCORE))
+        elif not self._holds_logits and trainer.is_fsdp_enabled and _trains_its_head(model):
+            self.reason = (
+                "under FSDP, TRL's fused head reduces its gradient for some micro-batches only. Freeze lm_head."
+            )
 
     def cost(self, rows: list[Row]) -> float:
         return savings.estimated_cost(self._text_model, *micro_batches.tokens(rows, DROPPED_PADDING in self._allowed))
@@ -98,23 +111,23 @@ def plan_step(trainer: Any, originals: list[dict[str, Any]], split_pixels: Funct
             optimisations.record_saving(name, given=1, computed=1)
         return None
 
-    def arrange(groups: Groups, merges: bool) -> tuple[float, list[range]]:
+    def arrange(groups: Groups, merges: bool) -> _Option:
         passes = _passes(groups, model.fits(own, engine.settings.merge_budget) if merges else None)
-        cost = sum(_COST_OF_A_PASS * (not reason) + model.cost(rows_of(groups, part)) for part in passes)
-        return sum(distributed.from_every_rank(cost)), passes
+        on_each_rank = distributed.from_every_rank(sum(model.cost(rows_of(groups, part)) for part in passes))
+        tokens = sum(on_each_rank) / len(on_each_rank)
+        return _Option(tokens + _COST_OF_A_PASS * len(passes), tokens, groups, passes)
 
-    def best(groups: Groups) -> tuple[float, list[range]]:
-        # Merging adds padding, for which linear attention pays.
-        return min((arrange(groups, merges) for merges in (False, not reason)), key=lambda option: option[0])
-
-    by_prompt = micro_batches.by_prompt(own)
-    (before, passes), (after, new_passes) = best(own), best(by_prompt)
-    moves_rows = after <= (1 - savings.WORTH_SAVING) * before
-    plan = Plan(originals, by_prompt, new_passes, True) if moves_rows else Plan(originals, own, passes, False)
-    optimisations.record_saving(GROUPING, given=before, computed=after if moves_rows else before)
+    # Merging adds padding, for which linear attention pays, so each order of the rows is tried with and without it.
+    kept, moved = (
+        min((arrange(groups, merges) for merges in ((False,) if reason else (False, True))), key=attrgetter("cost"))
+        for groups in (own, micro_batches.by_prompt(own))
+    )
+    best = moved if kept.cost - moved.cost >= savings.WORTH_SAVING * kept.tokens else kept
+    optimisations.record_saving(GROUPING, given=kept.tokens, computed=min(best.tokens, kept.tokens))
     if not reason:
-        optimisations.record_saving(MERGING, given=len(own), computed=len(plan.passes))
-    return plan if moves_rows or len(passes) < len(own) else None
+        optimisations.record_saving(MERGING, given=len(own), computed=len(best.passes))
+    is_unchanged = best is kept and len(best.passes) == len(own)
+    return None if is_unchanged else Plan(originals, best.groups, best.passes, moves_rows=best is moved)
 
 
 def rows_per_scoring_pass(trainer: Any, model: Any, batch: dict[str, Any], size: int) -> int:
@@ -149,6 +162,12 @@ def _passes(groups: Groups, fits: Function | None) -> list[range]:
             more = min(distributed.from_every_rank(more))
         passes.append(range(start, start := start + 1 + more))
     return passes
+
+
+def _trains_its_head(model: Any) -> bool:
+    return torch.is_grad_enabled() and any(
+        weight.requires_grad for weight in model.get_output_embeddings().parameters()
+    )
 
 
 def _why_not_merge(trainer: Any) -> str | None:

@@ -15,10 +15,17 @@ from rope_patch._reporting import optimisations
 from rope_patch.testing import tiny_model
 from rope_patch.testing._processors import EOS, IMAGE
 from tests.forward.vision.training import QUIET, Data, complete_with, sum_of_ids
+from tests.support.models import said_of
 
 # Rows go to the ranks in turn: the first has two images and then one; the second has none, and then two.
 SHAPES = [[(2, 3), (1, 2)], [], [(2, 2)], [(3, 1), (1, 3)], [], [], [], [(2, 2)]]
-CASES = [("sft", "qwen3_vl"), ("packed", "qwen3_vl"), ("grpo", "qwen3_vl"), ("lora", "qwen2_5_vl")]
+CASES = [
+    ("sft", "qwen3_vl"),
+    ("packed", "qwen3_vl"),
+    ("grpo", "qwen3_vl"),
+    ("lora", "qwen2_5_vl"),
+    ("merged", "qwen3_vl"),
+]
 
 
 class KeepGradients(transformers.TrainerCallback):
@@ -34,7 +41,7 @@ class KeepGradients(transformers.TrainerCallback):
 
 def gradients_of_one_step(kind, family, folder, engine=None):
     data, model, keeper = Data(family, SHAPES, nothing=[]), tiny_model(family), KeepGradients()
-    rows = (1 if engine else 2) * (2 if kind == "grpo" else 1)
+    rows = (1 if engine else 2) * (2 if kind in ("grpo", "merged") else 1)
     options = {
         **QUIET, "use_cpu": True, "max_steps": 1, "max_grad_norm": 0.0, "ddp_find_unused_parameters": False,
         "per_device_train_batch_size": rows, "gradient_accumulation_steps": 4, "shuffle_dataset": False,
@@ -45,20 +52,27 @@ def gradients_of_one_step(kind, family, folder, engine=None):
         torch.manual_seed(0)
         common["peft_config"] = peft.LoraConfig(target_modules=["q_proj", "qkv"], init_lora_weights=False)
         options["gradient_checkpointing"] = False
+    if kind == "merged":
+        model.lm_head.requires_grad_(False)
     if kind == "packed" and engine:  # one process runs the same samples unpacked
         options.update(packing=True, max_length=64)
-    if kind != "grpo":
+    if kind not in ("grpo", "merged"):
         args = trl.SFTConfig(folder, train_sampling_strategy="sequential", **options)
         trainer = trl.SFTTrainer(args=args, train_dataset=data.dataset("completion"), **common)
     else:
         # One generation for each micro-batch, so that a rank also generates with no image. It is the slowest part.
-        args = trl.GRPOConfig(folder, num_generations=2, max_completion_length=2, steps_per_generation=1, **options)
+        options["steps_per_generation"] = 1 if kind == "grpo" else 4
+        args = trl.GRPOConfig(folder, num_generations=2, max_completion_length=2, **options)
         complete_with(model, lambda prompt, row: [data.index_of(prompt), IMAGE, 9 + row % 2, EOS])
         trainer = trl.GRPOTrainer(args=args, train_dataset=data.dataset(), reward_funcs=sum_of_ids, **common)
     if engine == "fsdp2":
         turn_on_fsdp2(trainer)
     before = optimisations.tokens.copy()
+    # The ranks could merge different numbers of micro-batches, and must agree.
+    rope_patch.apply(merge_budget=2 + 2 * trainer.args.process_index if engine else 0)
     trainer.train()
+    assert (kind, engine) != ("grpo", "fsdp2") or "Freeze lm_head" in said_of("merged_micro_batches")
+    assert not (engine and kind == "merged") or "saved 50%" in said_of("merged_micro_batches")
     assert kind != "grpo" or optimisations.share_saved(before) > 0.2
     assert isinstance(next(model.parameters()), DTensor) == (engine == "fsdp2")
     return keeper.gradients

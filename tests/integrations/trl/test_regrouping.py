@@ -200,7 +200,7 @@ def test_nothing_is_regrouped_for_a_model_that_shares_nothing(tmp_path):
 
     before = optimisations.tokens.copy()
     assert_same_update(build)
-    assert not optimisations.share_saved(before) and "only helps shared_prefixes" in said_of("grouped_completions")
+    assert not optimisations.share_saved(before) and "builds on shared_prefixes" in said_of("grouped_completions")
 
 
 def test_frequencies_that_follow_the_length_keep_trls_micro_batches(tmp_path):
