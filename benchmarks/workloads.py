@@ -20,14 +20,14 @@ from rope_patch import ops
 
 
 @dataclass
-class VarlenMetadata:
+class Work:
     inputs: list[torch.Tensor]
     contenders: dict[str, Callable[..., Any]]
     bytes_moved: int
     weights: tuple[torch.Tensor, ...] = ()
 
 
-def rope(tokens: int) -> VarlenMetadata:
+def rope(tokens: int) -> Work:
     inputs, (cos, sin) = [_random(1, tokens, 32, 128), _random(1, tokens, 8, 128)], _table(1, tokens, 128)
     unsloth, flat_cos, flat_sin = unsloth_kernels()[0].fast_rope_embedding, cos[0], sin[0]
     contenders = {
@@ -36,10 +36,10 @@ def rope(tokens: int) -> VarlenMetadata:
         "liger": lambda q, k: liger_rotary_pos_emb(*_swap(q, k), cos, sin),
         "unsloth": lambda q, k: unsloth(*_swap(q, k), flat_cos, flat_sin),
     }
-    return VarlenMetadata(inputs, contenders, 4 * _size(*inputs))
+    return Work(inputs, contenders, 4 * _size(*inputs))
 
 
-def qk_norm(tokens: int, trained: bool, batch: int = 1) -> VarlenMetadata:
+def qk_norm(tokens: int, trained: bool, batch: int = 1) -> Work:
     inputs, (cos, sin) = [_random(batch, tokens, heads, 128) for heads in (32, 8)], _table(batch, tokens, 128)
     work, norms = _normed(inputs, cos, sin, qwen3, qwen3.Qwen3RMSNorm, LigerRMSNorm, 0.0, trained)
     unsloth, flat_cos, flat_sin = unsloth_kernels()[1], cos.flatten(0, 1), sin.flatten(0, 1)
@@ -51,12 +51,12 @@ def qk_norm(tokens: int, trained: bool, batch: int = 1) -> VarlenMetadata:
     return work
 
 
-def qwen3_5_norm(tokens: int) -> VarlenMetadata:
+def qwen3_5_norm(tokens: int) -> Work:
     inputs, (cos, sin) = [_random(1, tokens, 16, 256), _random(1, tokens, 4, 256)], _table(1, tokens, 64)
     return _normed(inputs, cos, sin, qwen3_5, qwen3_5.Qwen3_5RMSNorm, LigerRMSNormForQwen3Next, 1.0, True)[0]
 
 
-def vision(patches: int, tables: torch.dtype = torch.float32) -> VarlenMetadata:
+def vision(patches: int, tables: torch.dtype = torch.float32) -> Work:
     inputs, (cos, sin) = [_random(patches, 16, 72), _random(patches, 16, 72)], _table(1, patches, 72, tables)
     flat_cos, flat_sin = cos[0], sin[0]
     contenders = {
@@ -64,10 +64,10 @@ def vision(patches: int, tables: torch.dtype = torch.float32) -> VarlenMetadata:
         "stock": lambda q, k: qwen3_5.apply_rotary_pos_emb_vision(q, k, flat_cos, flat_sin),
         "liger": lambda q, k: liger_rotary_pos_emb_vision(q, k, flat_cos, flat_sin),
     }
-    return VarlenMetadata(inputs, contenders, 4 * _size(*inputs))
+    return Work(inputs, contenders, 4 * _size(*inputs))
 
 
-def latent(tokens: int) -> VarlenMetadata:
+def latent(tokens: int) -> Work:
     from megatron.core.fusions import fused_mla_yarn_rope_apply as megatron
 
     q, kv, shared = _random(1, tokens, 128, 192), _random(1, tokens, 128, 256), _random(1, tokens, 1, 64)
@@ -92,7 +92,7 @@ def latent(tokens: int) -> VarlenMetadata:
     }
     # Forward reads q and half of kv, and writes q and a key of q's size; the value is a view.
     # Backward reads three gradients and writes those of q and kv.
-    return VarlenMetadata([q, kv, shared], contenders, 6 * _size(q) + 2 * _size(kv) + 2 * _size(shared))
+    return Work([q, kv, shared], contenders, 6 * _size(q) + 2 * _size(kv) + 2 * _size(shared))
 
 
 def _normed(
@@ -104,7 +104,7 @@ def _normed(
     liger_class: Any,
     offset: float,
     trained: bool,
-) -> tuple[VarlenMetadata, list[Any]]:
+) -> tuple[Work, list[Any]]:
     dim, rotary = inputs[0].shape[-1], cos.shape[-1]
     layers = [each(dim).to("cuda", torch.bfloat16).requires_grad_(trained) for each in (stock_class, liger_class) * 2]
     q_norm, liger_q_norm, k_norm, liger_k_norm = layers
@@ -118,7 +118,7 @@ def _normed(
         "liger": lambda q, k: liger_rotary_pos_emb(*_swap(liger_q_norm(q), liger_k_norm(k)), cos, sin),
     }
     weights = tuple(layer.weight for layer in layers if trained)
-    return VarlenMetadata(inputs, contenders, 5 * _size(*inputs), weights), [q_norm, k_norm]
+    return Work(inputs, contenders, 5 * _size(*inputs), weights), [q_norm, k_norm]
 
 
 def _random(*shape: int) -> torch.Tensor:
