@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.harness import Contender, Results, kernel_us, wall_times
-from benchmarks.workloads import VarlenMetadata
+from benchmarks.workloads import Work
 
 KERNEL_TIME = {
     "RoPE": partial(workloads.rope, 16384),
@@ -28,7 +28,7 @@ WALL_TIME = {
 DECODE = "One decode call, batch 16"
 
 
-def both_passes(work: VarlenMetadata, contender: Callable[..., Any]) -> Callable[[], object]:
+def both_passes(work: Work, contender: Callable[..., Any]) -> Callable[[], object]:
     incoming = [torch.randn_like(output) for output in contender(*work.inputs)]
     leaves = [*work.inputs, *work.weights]
     return lambda: torch.autograd.grad(contender(*work.inputs), leaves, incoming, allow_unused=True)

@@ -33,6 +33,8 @@ _KNOWN_HOOKS = re.compile(
     r"|unsloth|rope_patch\."
 )
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_ADD_CODE = (*_HOOKS, "lora_variant", "_hf_hook")
+_MODELS = ("model", "tower")
 # The tables in which a model looks functions up, and the setting of the model or its config that names the entry.
 _TABLES = (
     ("transformers.modeling_utils", "ALL_ATTENTION_FUNCTIONS", "_attn_implementation"),
@@ -82,7 +84,11 @@ class _Walk:
             (problem, names, family, kind), state = known, module.__dict__
             if kind == "tower" and not self._towers:
                 continue
-            if problem := problem or self._instance_problem(module, state, names, kind):
+            # Most modules have no hooks and no functions of their own, which is quick to see.
+            is_plain = not (any(map(state.get, _ADD_CODE)) or any(map(callable, state.values())) or kind in _MODELS)
+            if problem is None and not is_plain:
+                problem = self._instance_problem(module, state, names, kind)
+            if problem is not None:
                 return module, problem
             if children := state["_modules"]:
                 waiting += [(child, family, kind) for child in children.values() if child is not None]
@@ -103,7 +109,7 @@ class _Walk:
             for value in _plug_ins(name, state[name]):
                 if code := self._inspection.first_unknown(value):
                     return f"runs {code} as its {name.strip('_')}, {_UNKNOWN}. Remove it to turn this on."
-        for path, table, setting in _TABLES if kind in ("model", "tower") else ():
+        for path, table, setting in _TABLES if kind in _MODELS else ():
             entry = getattr(module, setting, None) or getattr(module.config, setting, None)
             entry = entry or ("ForCausalLM" if setting == "loss_type" else None)
             if code := self._inspection.first_unknown(getattr(sys.modules.get(path), table, {}).get(entry)):

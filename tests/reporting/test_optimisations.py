@@ -94,3 +94,14 @@ def test_packed_images_are_not_blamed_on_the_users_position_ids(option, tmp_path
     common = {"model": tiny_model("qwen3_vl"), "processing_class": tiny_processor("qwen3_vl")}
     sft(str(tmp_path), "qwen3_vl", common, **{option: True}).train()
     assert "2-D position_ids" not in caplog.text and "flat_positions" not in rope_patch.status().repairs
+
+
+def test_a_plugin_that_is_applied_after_a_step_does_not_judge_that_step(tmp_path, capsys):
+    class Late(transformers.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            rope_patch.apply()
+
+    trainer = grpo(tmp_path, max_steps=2)
+    trainer.add_callback(Late())
+    trainer.train()
+    assert (printed := lines(capsys)) and not any(" off" in line for line in printed)

@@ -1,7 +1,9 @@
 """Hooks into `Trainer`: the callback's numbers in its logs, and one line per optimisation after the first step."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -14,9 +16,11 @@ from rope_patch._reporting import optimisations
 def install(module: ModuleType, ledger: Ledger) -> None:
     trainer = require(module, "Trainer")
     ledger.around(trainer, "log", _adding_counts, "logs")
-    ledger.around(trainer, "train", _starting_a_run)
+    # The trainers that have been under the plugin since their run began.
+    running: weakref.WeakSet[Any] = weakref.WeakSet()
+    ledger.around(trainer, "train", partial(_starting_a_run, running))
     # The trainer calls this after every optimiser step.
-    ledger.around(trainer, "_maybe_log_save_evaluate", _announcing)
+    ledger.around(trainer, "_maybe_log_save_evaluate", partial(_announcing, running))
 
 
 @contextlib.contextmanager
@@ -30,14 +34,15 @@ def _adding_counts(trainer: Any, arguments: Arguments) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _starting_a_run(trainer: Any, arguments: Arguments) -> Iterator[None]:
+def _starting_a_run(running: Any, trainer: Any, arguments: Arguments) -> Iterator[None]:
     optimisations.reset()
+    running.add(trainer)
     yield
 
 
 @contextlib.contextmanager
-def _announcing(trainer: Any, arguments: Arguments) -> Iterator[None]:
-    for name in BOTH_SAVINGS:
+def _announcing(running: Any, trainer: Any, arguments: Arguments) -> Iterator[None]:
+    for name in BOTH_SAVINGS if trainer in running else ():
         if not optimisations.is_recorded(name):
             reason = (
                 f"{type(trainer).__name__} does not use it for this model and loss. The position fixes still apply."
