@@ -129,6 +129,12 @@ def text_groups(results: Results, rounds: int) -> None:
             results.add(f"GRPO, {name}, {work}", race(partial(training.text_grpo, model, *shape), contenders, rounds))
 
 
+def turns(results: Results, rounds: int) -> None:
+    model, contenders = lora(models.qwen3_large(36))
+    build, pair = partial(training.turns, model, 8, 4096), {name: contenders[name] for name in ("stock", "rope_patch")}
+    results.add("SFT on 8-turn conversations of 4,096 tokens, 8B shape", race(build, pair, rounds))
+
+
 def memory(results: Results) -> None:
     model, contenders = lora(training.with_tiny_processors_ids(models.qwen3_vl()))
     build = partial(training.grpo, model, tiny_processor("qwen3_vl"), 512, 1, activation_checkpointing=False)
@@ -136,10 +142,8 @@ def memory(results: Results) -> None:
 
 
 def main() -> None:
-    parser, everything = (
-        argparse.ArgumentParser(description=__doc__),
-        ["grpo", "dpo", "generation", "sft", "groups", "memory"],
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
+    everything = ["grpo", "dpo", "generation", "sft", "groups", "turns", "memory"]
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
@@ -150,6 +154,8 @@ def main() -> None:
         text(results, options.rounds)
     if "groups" in options.only:
         text_groups(results, options.rounds)
+    if "turns" in options.only:
+        turns(results, options.rounds)
     if "memory" in options.only:
         memory(results)
 

@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -11,6 +12,7 @@ import transformers
 import trl
 from PIL import Image
 
+import rope_patch
 from rope_patch.testing import tiny_processor
 
 LONGEST = 374
@@ -116,6 +118,32 @@ def sft(model: Any, row_lengths: list[int], steps: int) -> Any:
     rows = datasets.Dataset.from_dict({"input_ids": [torch.randint(200, (length,)).tolist() for length in row_lengths]})
     settings = trl.SFTConfig(**SETTINGS, max_steps=steps, per_device_train_batch_size=len(rows), max_length=None)
     return trl.SFTTrainer(model, settings, train_dataset=rows, processing_class=tiny_processor("llama"))
+
+
+def turns(model: Any, count: int, tokens: int, steps: int) -> Any:
+    """One conversation under Qwen3's template, as one row for each turn. The last row has `tokens` tokens.
+
+    Questions, reasoning and answers are equally long. Its rows are the whole dataset, so every contender gets the same
+    micro-batch, whether the batch size counts rows or conversations.
+    """
+    tokenizer = tiny_processor("qwen3")
+    tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates" / "qwen3.jinja").read_text()
+
+    def conversation(length: int) -> list[dict[str, str]]:
+        """One byte is one token."""
+        messages = []
+        for letter in map(chr, range(ord("a"), ord("a") + count)):
+            answer = {"role": "assistant", "reasoning_content": "?" * length, "content": letter.upper() * length}
+            messages += [{"role": "user", "content": letter * length}, answer]
+        return messages
+
+    markup = len(tokenizer.apply_chat_template(conversation(0), return_dict=True)["input_ids"])
+    length, remainder = divmod(tokens - markup, 2 * count + 1)
+    messages = conversation(length)
+    messages[-1]["content"] += "." * remainder
+    rows = rope_patch.expand_turns(datasets.Dataset.from_dict({"messages": [messages]}))
+    settings = trl.SFTConfig(**SETTINGS, max_steps=steps, per_device_train_batch_size=count, max_length=None)
+    return trl.SFTTrainer(model, settings, train_dataset=rows, processing_class=tokenizer)
 
 
 class Clock(transformers.TrainerCallback):

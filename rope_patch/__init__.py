@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rope_patch._batch.split import split_batch
     from rope_patch._callback import RopePatchCallback
     from rope_patch._check import check
+    from rope_patch._turns import expand_turns
 
 __version__ = "0.2.0"
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "apply",
     "check",
     "each_token_once",
+    "expand_turns",
     "ops",
     "register_family",
     "register_module",
@@ -31,6 +33,7 @@ __all__ = [
 _LAZY = {
     "RopePatchCallback": "rope_patch._callback",
     "check": "rope_patch._check",
+    "expand_turns": "rope_patch._turns",
     "split_batch": "rope_patch._batch.split",
 }
 

@@ -23,6 +23,7 @@ SIGNATURES = {
     "RopePatchCallback": lambda *, check=False: None,
     "split_batch": lambda batch, n: None,
     "each_token_once": lambda: None,
+    "expand_turns": lambda dataset, *, num_proc=None: None,
     "ops.rope": lambda q, k, cos, sin, *, rotary_dim=None, interleaved=False: None,
     "ops.qk_norm_rope": lambda q, k, q_weight, k_weight, cos, sin, *, eps, weight_offset=0.0, rotary_dim=None: None,
     "ops.mla_rope": lambda q, kv, k_rope, cos, sin, *, interleaved: None,
@@ -36,7 +37,7 @@ PATCHES = """
     varlen_vision generation_guards config_keys config_frequencies dynamic_ntk fp32_frequencies length_warning
     unsloth_rotary_table unsloth_loader unsloth_positions unsloth_rows unsloth_causal_attention unsloth_kernels
     megatron_mla_table megatron_mla_heads other_architectures shared_prefixes dropped_padding trainer_switches
-    grouped_completions device_map_hooks
+    grouped_completions device_map_hooks grouped_turns
 """.split()  # noqa: SIM905
 FAMILIES = """
     llama mistral qwen2 qwen3 qwen3_moe deepseek_v3 qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe

@@ -3,7 +3,6 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
-from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -12,15 +11,17 @@ from rope_patch._forward.context import BOTH_SAVINGS
 from rope_patch._patching import Ledger, require
 from rope_patch._reporting import optimisations
 
+# The trainers that have been under the plugin since their run began.
+_running: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
 
 def install(module: ModuleType, ledger: Ledger) -> None:
     trainer = require(module, "Trainer")
     ledger.around(trainer, "log", _adding_counts, "logs")
-    # The trainers that have been under the plugin since their run began.
-    running: weakref.WeakSet[Any] = weakref.WeakSet()
-    ledger.around(trainer, "train", partial(_starting_a_run, running))
+    ledger.on_undo(_running.clear)
+    ledger.around(trainer, "train", _starting_a_run)
     # The trainer calls this after every optimiser step.
-    ledger.around(trainer, "_maybe_log_save_evaluate", partial(_announcing, running))
+    ledger.around(trainer, "_maybe_log_save_evaluate", announcing)
 
 
 @contextlib.contextmanager
@@ -34,15 +35,15 @@ def _adding_counts(trainer: Any, arguments: Arguments) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _starting_a_run(running: Any, trainer: Any, arguments: Arguments) -> Iterator[None]:
+def _starting_a_run(trainer: Any, arguments: Arguments) -> Iterator[None]:
     optimisations.reset()
-    running.add(trainer)
+    _running.add(trainer)
     yield
 
 
 @contextlib.contextmanager
-def _announcing(running: Any, trainer: Any, arguments: Arguments) -> Iterator[None]:
-    for name in BOTH_SAVINGS if trainer in running else ():
+def announcing(trainer: Any, arguments: Arguments) -> Iterator[None]:
+    for name in BOTH_SAVINGS if trainer in _running else ():
         if not optimisations.is_recorded(name):
             reason = (
                 f"{type(trainer).__name__} does not use it for this model and loss. The position fixes still apply."

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from types import ModuleType
 
-from rope_patch._integrations.trl import collators, grpo, ignored, regrouping, savings, scaling, vllm
+from rope_patch._integrations.trl import collators, conversations, grpo, ignored, regrouping, savings, scaling, vllm
 from rope_patch._integrations.trl.models import replaced_by_unsloth
 from rope_patch._models import Family, third_party, with_vision
 from rope_patch._patching import Ledger, Patch, require
@@ -24,10 +24,8 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
     for module in _ONLINE_DPO:
         yield vision(module, ignored.install_online_dpo)
 
-    yield Patch("trainer_switches", "transformers.trainer", partial(savings.install_for_labels, "Trainer"))
-    yield Patch("trainer_switches", _MODULES["SFT"], partial(savings.install_for_labels, "SFTTrainer"))
-    for name in ("GRPO", "RLOO", "DPO", "KTO"):
-        yield Patch("trainer_switches", _MODULES[name], partial(savings.install_for_pairs_and_groups, f"{name}Trainer"))
+    yield from savings.patches()
+    yield Patch("grouped_turns", _MODULES["SFT"], conversations.install)
     for name in ("GRPO", "RLOO"):
         install = partial(regrouping.install, f"{name}Trainer")
         yield Patch("grouped_completions", _MODULES[name], install, requires=("trainer_switches",))

@@ -68,6 +68,12 @@ def kinds_in(row: Row) -> set[str]:
     )
 
 
+def sources_in(messages: Sequence[Row], kind: str) -> list[Any]:
+    """What each of the messages' parts of one kind holds, or None for a placeholder that a column fills."""
+    shown = [message for message in messages if kind == "video" or message.get("role") != "tool"]
+    return [_source(part) for part in _parts(shown) if _kind(part) == kind]
+
+
 def in_columns(row: Row, kind: str) -> list[Any]:
     items = _listed(row.get(f"{kind}s"))
     # To TRL, an empty `images` list means a text-only row, whatever `image` holds.

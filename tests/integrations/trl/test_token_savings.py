@@ -111,7 +111,8 @@ def train(folder, kind, family, skip, lora=False, config=None, reference_scale=1
     if lora:
         common["peft_config"] = peft.LoraConfig(target_modules=["q_proj", "down_proj", "qkv"], init_lora_weights=False)
     torch.manual_seed(0)
-    trainer, before = TRAINERS[kind](str(folder), family, common, **options), optimisations.tokens.copy()
+    build = TRAINERS.get(kind, kind)
+    trainer, before = build(str(folder), family, common, **options), optimisations.tokens.copy()
     if (reference := getattr(trainer, "ref_model", None)) is not None:
         reference.get_output_embeddings().weight.data *= reference_scale
     start = {name: weight.detach().clone() for name, weight in trainer.model.named_parameters() if weight.requires_grad}
