@@ -64,7 +64,8 @@ PACKING_TESTS := $(foreach name,compile linear_attention other_markings packing 
 test-on-%: SELECTION = -m stacks
 test-on-tf-5.3: SELECTION = -m stacks tests/test_catalogue.py $(PACKING_TESTS)
 test-on-tf-5.10: SELECTION = tests/forward/test_other_markings.py tests/generation/test_guards.py \
-	tests/integrations/trl/test_media.py -k 'second_turn or keeps_its_state or both_image_columns'
+	tests/integrations/trl/test_media.py tests/integrations/trl/test_trainer_table.py \
+	-k 'second_turn or keeps_its_state or both_image_columns or student_and_teacher'
 test-on-torch-2.11: SELECTION = tests/forward/test_compile.py -k real_operator
 test-on-triton-3.3: SELECTION = tests/ops/test_builds.py
 test-on-peers: SELECTION = tests/test_catalogue.py tests/integrations/peers

@@ -37,7 +37,7 @@ PATCHES = """
     varlen_vision generation_guards config_keys config_frequencies dynamic_ntk fp32_frequencies length_warning
     unsloth_rotary_table unsloth_loader unsloth_positions unsloth_rows unsloth_causal_attention unsloth_kernels
     megatron_mla_table megatron_mla_heads other_architectures shared_prefixes dropped_padding trainer_switches
-    grouped_completions device_map_hooks grouped_turns
+    grouped_completions device_map_hooks
 """.split()  # noqa: SIM905
 FAMILIES = """
     llama mistral qwen2 qwen3 qwen3_moe deepseek_v3 qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe

@@ -170,7 +170,8 @@ def test_a_family_of_ones_own(triton_backend):
 
 def test_the_report_does_not_call_a_family_absent_because_unsloth_is():
     tiny_model("llama")
-    lines = rope_patch.apply().details().splitlines()
+    # A long line is wrapped, and goes on with this indent.
+    lines = rope_patch.apply().details().replace("\n" + " " * 16, " ").splitlines()
     absent = [line for line in lines if "not installed" in line or "waiting" in line]
     assert "unsloth" in " ".join(absent) and "llama" not in " ".join(absent)
 

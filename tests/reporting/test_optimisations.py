@@ -4,14 +4,13 @@ import datasets
 import pytest
 import torch
 import transformers
-import trl
 
 import rope_patch
 from rope_patch.testing import tiny_model, tiny_processor
 from tests.forward.samples import model_for, pack, random_samples, without
 from tests.forward.test_token_savings import group, tokens_run
 from tests.integrations.trl.test_regrouping import grpo
-from tests.integrations.trl.test_token_savings import STEP, say, sft
+from tests.integrations.trl.test_token_savings import STEP, sft
 from tests.support.models import said_of
 from tests.support.stack import DEVICE
 
@@ -54,9 +53,9 @@ def test_a_loop_of_ones_own_is_told_once_and_again_when_something_turns_it_off(c
 def test_a_trainer_that_saves_nothing_says_so(tmp_path):
     rope_patch.apply(strict=True)
     model = transformers.LlamaForSequenceClassification(tiny_model("llama", num_labels=1, pad_token_id=256).config)
-    rows = datasets.Dataset.from_list([{"chosen": say("user", "yes" * 9), "rejected": say("user", "no")}] * 4)
-    settings = trl.RewardConfig(str(tmp_path), **STEP)
-    trl.RewardTrainer(model, settings, train_dataset=rows, processing_class=tiny_processor("llama")).train()
+    rows = datasets.Dataset.from_list([{"input_ids": [1] * length, "label": 0.5} for length in (2, 30)] * 2)
+    settings = transformers.TrainingArguments(str(tmp_path), **STEP)
+    transformers.Trainer(model, settings, train_dataset=rows, processing_class=tiny_processor("llama")).train()
     assert not any(item.on for item in rope_patch.status().optimisations)
     assert str(rope_patch.status()).count("shared_prefixes") == 1 and "off, because" in said_of("shared_prefixes")
 

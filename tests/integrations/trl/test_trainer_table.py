@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from rope_patch._integrations.trl.savings import TRAINERS
-from rope_patch.testing import tiny_model, tiny_processor
-from rope_patch.testing._processors import EOS
+from rope_patch.testing import tiny_model
+from rope_patch.testing._processors import EOS, TRANSFORMERS_5
 from tests.forward.vision.training import sum_of_ids
 from tests.integrations.trl.test_token_savings import OLD_TRL, STEP, assert_the_same_run, plain, say
 from tests.support.models import said_of
@@ -30,6 +30,8 @@ TEACHER_WIDTH = 72
 
 def classes(name):
     """The trainer and its config, wherever this release keeps them."""
+    if name in ("Reward", "OnlineDPO") and OLD_TRL and TRANSFORMERS_5:
+        pytest.skip(f"this TRL's {name}Trainer does not run on transformers 5, even unpatched")
     for path in (path for row in TRAINERS if row.trainer == f"{name}Trainer" for path in row.modules):
         try:
             module = importlib.import_module(path)
@@ -48,7 +50,11 @@ def builder(name, rows, change=lambda trainer: None, subclass=None, **settings):
         elif name == "OnlineDPO":
             common = {**common, "reward_funcs": sum_of_ids}
         elif name in ("Distillation", "GKD", "GOLD"):
-            common = {**common, "teacher_model": tiny_model("llama", seed=1, intermediate_size=TEACHER_WIDTH)}
+            # Some releases load the teacher's tokenizer from where the teacher came.
+            teacher = tiny_model("llama", seed=1, intermediate_size=TEACHER_WIDTH)
+            teacher.config.name_or_path = folder
+            common["processing_class"].save_pretrained(folder)
+            common = {**common, "teacher_model": teacher}
         options = {**STEP, "max_steps": 1, "per_device_train_batch_size": 4, **settings}
         trainer = type("Own", (trainer,), subclass(trainer)) if subclass else trainer
         built = trainer(**common, args=config(folder, **options), train_dataset=datasets.Dataset.from_list(rows * 2))
@@ -136,12 +142,11 @@ def test_distillation_drops_the_padding_of_student_and_teacher(name, mlp_tokens,
 @pytest.mark.parametrize("name", ["GKD", "GOLD"])
 def test_distillation_on_the_students_own_completions(name, tmp_path):
     assert assert_the_same_run(tmp_path, distilling(name, lmbda=1.0), "llama")
-    assert saves("dropped_padding") or OLD_TRL
+    assert saves("dropped_padding")
 
 
 def test_gold_with_a_teacher_that_has_its_own_tokenizer(mlp_tokens, tmp_path):
-    tiny_processor("llama").save_pretrained(tokenizer := str(tmp_path / "teacher"))
-    build = distilling("GOLD", use_uld_loss=True, teacher_tokenizer_name_or_path=tokenizer)
+    build = distilling("GOLD", use_uld_loss=True, teacher_tokenizer_name_or_path=str(tmp_path))
     assert_the_same_run(tmp_path, build, "llama")
     assert saves("dropped_padding") and mlp_tokens[1]["teacher"] < 0.9 * mlp_tokens[0]["teacher"]
 
