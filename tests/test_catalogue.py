@@ -33,7 +33,7 @@ NO_FAULT = {
     "rope", "qk_norm_rope", "vision_rope", "varlen_packing", "varlen_padding", "varlen_vision", "vision_indices",
     "unsloth_kernels",
     "length_warning", "trainer_logs", "unsloth_loader", "device_map_hooks", "other_architectures", "shared_prefixes",
-    "dropped_padding", "grouped_turns", "trainer_switches", "grouped_completions",
+    "dropped_padding", "grouped_turns", "trainer_switches", "grouped_completions", "merged_micro_batches",
 }  # fmt: skip
 
 
