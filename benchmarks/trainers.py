@@ -3,9 +3,10 @@
 import argparse
 import contextlib
 import gc
+import itertools
 import statistics
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -19,35 +20,45 @@ from rope_patch.testing import tiny_processor
 SAVING = ["shared_prefixes", "dropped_padding", "grouped_completions", "trainer_switches", "other_architectures"]
 # 16 rows of up to 2,048 tokens, of which 64% is padding.
 UNEVEN = [2048, 1650, 1300, 1100, 900, 800, 700, 600, 520, 460, 400, 350, 300, 260, 220, 188]
+_PEERS = ("stock", "liger")
 
 
 class InTurns(training.Clock):
-    """Each step is another contender's. The first round warms up, since cuDNN plans each new length once for all."""
+    """The contenders take turns at the steps of one run. The first round warms up, since cuDNN plans each new length."""
 
     def __init__(self, trainer: Any, contenders: Mapping[str, Callable[[], Any]], whole: bool) -> None:
         super().__init__(trainer)
         self.contenders, self.whole_steps, self.stack = contenders, whole, contextlib.ExitStack()
         self.readings: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
+        self.turns, self.name = itertools.cycle(_turns(contenders)), ""
 
-    def on_train_begin(self, args: Any, state: Any, *rest: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         # A contender comes in before the trainer fetches its step's batches.
-        self.name = list(self.contenders)[state.global_step % len(self.contenders)]
-        self.stack.enter_context(self.contenders[self.name]())
+        name, self.is_measured = next(self.turns)
+        if name != self.name:
+            self.stack.close()
+            self.stack.enter_context(self.contenders[name]())
+        self.name = name
         gc.collect()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.readings[self.name].append(self.reading(self.whole_steps))
-        self.stack.close()
-        self.on_train_begin(*args, **kwargs)
+        if self.is_measured:
+            self.readings[self.name].append(self.reading(self.whole_steps))
+        self.on_train_begin()
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         self.stack.close()
 
 
+def _turns(contenders: Iterable[str]) -> list[tuple[str, bool]]:
+    """Each step's contender, and whether it is measured. The plugin inspects the model's code once after `apply`."""
+    return [(name, measured) for name in contenders for measured in (False, True) if measured or name not in _PEERS]
+
+
 def race(
     build: Callable[..., Any], contenders: Mapping[str, Callable[[], Any]], rounds: int, whole: bool = False
 ) -> Any:
-    trainer = build(steps=(rounds + 1) * len(contenders))
+    trainer = build(steps=(rounds + 1) * len(_turns(contenders)))
     clock = InTurns(trainer, contenders, whole)
     trainer.train()
     # The trainer has wrapped the model's forward, and the next one would wrap that.

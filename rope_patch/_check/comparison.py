@@ -62,13 +62,28 @@ def check(model: torch.nn.Module, batch: Mapping[str, Any]) -> Result:
     if distributed.is_sharded(inner):
         arguments, current = ranks.of_the_first(arguments, current)
         notes.append(Finding("The weights are sharded, so every rank checked the batch of rank 0."))
-    with context.updated(**vars(current)), scoring.leaving_no_trace(called):
+    with context.updated(**vars(current)), scoring.leaving_no_trace(called), _without_zero_weights(called):
         result = _Comparison(called, inner, arguments).run()
     if declared and engine.applied:
         notes.append(_verdict_on_declarations(", ".join(declared), called, result, len(tokens)))
     if not result.ok and (off := _what_is_off()):
         notes.append(Finding(off))
     return replace(result, notes=(*result.notes, *notes))
+
+
+@contextlib.contextmanager
+def _without_zero_weights(model: torch.nn.Module) -> Iterator[None]:
+    """An adapter usually starts at zero, which would hide that a declared module mixes tokens."""
+    declared = (module for module in model.modules() if type(module) in support.declared)
+    weights = [weight.data for module in declared for weight in module.parameters() if distributed.is_gathered(weight)]
+    zeros = [weight for weight in weights if weight.is_floating_point() and not weight.any()]
+    try:
+        for weight in zeros:
+            weight.normal_(std=0.1)
+        yield
+    finally:
+        for weight in zeros:
+            weight.zero_()
 
 
 def _verdict_on_declarations(names: str, model: torch.nn.Module, result: Result, rows: int) -> Finding:

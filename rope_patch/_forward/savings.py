@@ -70,7 +70,15 @@ def plan(model: Any, arguments: Arguments, batch: Batch, same_as: Mapping[Modali
     """The flat layout for this call of a text model, or None for the unoptimised path."""
     if not batch.is_on_host or (batch.attention_mask is not None and not batch.attention_mask.any()):
         return None
-    names, given = set(allowed(model)), batch.rows * batch.length
+    given, current = batch.rows * batch.length, context.current()
+    # The allowlist takes milliseconds. Once the report has its answer, a batch with nothing to save does not ask again.
+    is_reported = all(map(optimisations.is_recorded, current.savings))
+    if is_reported and batch.attention_mask is None and not current.approved and _shares_too_little(model, batch):
+        for name in filter(optimisations.is_on, current.savings):
+            optimisations.record_saving(name, given=given, computed=given)
+        _count_tokens(given, saved=0)
+        return None
+    names = set(allowed(model))
 
     def turn_off(reason: str | None, *affected: str) -> None:
         for name in names.intersection(affected) if reason else ():
@@ -97,9 +105,19 @@ def plan(model: Any, arguments: Arguments, batch: Batch, same_as: Mapping[Modali
     for name in names:
         own = 0 if flat is None else padding if name == DROPPED_PADDING else saved - padding
         optimisations.record_saving(name, given=given, computed=given - own)
+    _count_tokens(given, saved)
+    return flat
+
+
+def _count_tokens(given: int, saved: int) -> None:
     if not context.current().savings <= engine.settings.skip:
         optimisations.tokens.update(given=given, run=given - saved)
-    return flat
+
+
+def _shares_too_little(model: Any, batch: Batch) -> bool:
+    if not batch.comparable or batch.media:
+        return not (batch.media or context.current().always_flatten)
+    return _flatten(batch, _identities(batch, {}), True, model) is None
 
 
 def why_padding_moves_positions(model: Any) -> str | None:

@@ -3,10 +3,13 @@
 Anything else keeps the unoptimised path. The model is checked on every call, so later edits to it are seen.
 """
 
+import functools
 import re
 import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain, repeat
 from typing import Any
 
 from torch import nn
@@ -30,10 +33,11 @@ _TRANSPARENT = re.compile(r"torch\.(_dynamo|nn\.parallel|distributed\.(fsdp|algo
 _KNOWN_HOOKS = re.compile(
     r"(transformers|peft)\.\S+ \S*(make_inputs_require_grads?|output_capturing_hook)$"
     r"|(torch\.distributed\.(fsdp|_composable)|torch\.utils\.module_tracker|deepspeed\.(runtime|utils)|trl)\b"
-    r"|unsloth|rope_patch\."
+    r"|(unsloth|unsloth_zoo|rope_patch)\."
 )
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_ADD_CODE = (*_HOOKS, "lora_variant", "_hf_hook")
+_NEED_A_LOOK = (*_HOOKS, "lora_variant", "_hf_hook", "scale_grad_by_freq")
+_NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _MODELS = ("model", "tower")
 # The tables in which a model looks functions up, and the setting of the model or its config that names the entry.
 _TABLES = (
@@ -65,33 +69,34 @@ def unknown_code(*models: nn.Module | None, towers: bool = True) -> str | None:
 
 
 class _Walk:
-    """A model with adapters has thousands of modules, so all that can be is done once per class."""
+    """A model with adapters has thousands of modules, so those of one class and place are checked together."""
 
     def __init__(self, towers: bool) -> None:
         self._towers, self._inspection = towers, Inspection()
         self._seen: set[int] = set()
-        self._classes: dict[tuple[type, str, str], tuple[str | None, frozenset[str], str, str]] = {}
+        self._judge_class: Any = functools.cache(_judge_class)
 
     def first_problem(self, model: nn.Module) -> tuple[nn.Module, str] | None:
-        # Each entry also has the modelling file of the enclosing transformers model, and the kind of its parent.
-        waiting, seen = [(model, "", "")], self._seen
-        for module, family, parent in waiting:
-            if id(module) in seen:
-                continue
-            seen.add(id(module))
-            if (known := self._classes.get(key := (type(module), family, parent))) is None:
-                known = self._classes[key] = _judge_class(*key)
-            (problem, names, family, kind), state = known, module.__dict__
+        # Each group has the modelling file of the enclosing transformers model, and the kind of its parents.
+        waiting, seen = [] if id(model) in self._seen else [([model], "", "")], self._seen
+        seen.add(id(model))
+        for modules, family, parent in waiting:
+            problem, names, family, kind = self._judge_class(type(modules[0]), family, parent)
             if kind == "tower" and not self._towers:
                 continue
-            # Most modules have no hooks and no functions of their own, which is quick to see.
-            is_plain = not (any(map(state.get, _ADD_CODE)) or any(map(callable, state.values())) or kind in _MODELS)
-            if problem is None and not is_plain:
-                problem = self._instance_problem(module, state, names, kind)
             if problem is not None:
-                return module, problem
-            if children := state["_modules"]:
-                waiting += [(child, family, kind) for child in children.values() if child is not None]
+                return modules[0], problem
+            states = list(map(vars, modules))
+            if type(modules[0]) not in _NEVER_CALLED and (kind in _MODELS or _may_add_code(states)):
+                for module, state in zip(modules, states, strict=True):
+                    if problem := self._instance_problem(module, state, names, kind):
+                        return module, problem
+            by_class = defaultdict(list)
+            for child in chain.from_iterable(state["_modules"].values() for state in states):
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    by_class[type(child)].append(child)
+            waiting += [(children, family, kind) for children in by_class.values()]
         return None
 
     def hook_problem(self, hook: Any) -> str | None:
@@ -99,12 +104,15 @@ class _Walk:
         if _KNOWN_HOOKS.match(name):
             return None
         advice = "Leave out neftune_noise_alpha." if "neftune" in name else "Remove the hook to turn this on."
+        advice = "Call model.enable_input_require_grads() instead." if "require_grad" in name else advice
         return f"has the hook {name.replace(' ', '.')}, {_UNKNOWN}. {advice}"
 
     def _instance_problem(self, module: Any, state: dict[str, Any], names: frozenset[str], kind: str) -> str | None:
         for hooks in filter(None, map(state.get, _HOOKS)):
             if problem := next(filter(None, map(self.hook_problem, hooks.values())), None):
                 return problem
+        if state.get("scale_grad_by_freq"):
+            return "has scale_grad_by_freq=True, so its gradient depends on how often a token is computed."
         for name in names.intersection(state):
             for value in _plug_ins(name, state[name]):
                 if code := self._inspection.first_unknown(value):
@@ -115,6 +123,12 @@ class _Walk:
             if code := self._inspection.first_unknown(getattr(sys.modules.get(path), table, {}).get(entry)):
                 return f"gets {code} from {table}, {_UNKNOWN}. Use transformers' own function to turn this on."
         return None
+
+
+def _may_add_code(states: list[dict[str, Any]]) -> bool:
+    """A quick test, since most modules have no hooks and no functions of their own."""
+    has_functions = any(map(callable, chain.from_iterable(map(dict.values, states))))
+    return has_functions or any(any(map(dict.get, states, repeat(name))) for name in _NEED_A_LOOK)
 
 
 def _plug_ins(name: str, value: Any) -> Iterator[Any]:
@@ -139,7 +153,7 @@ def _judge_class(cls: Any, family: str, parent: str) -> tuple[str | None, frozen
     own_family = next(filter(_is_modelling_file, files), None) if is_model else family
     if cls in declared and declared[cls] is cls.forward:
         return None, frozenset({"forward", "_old_forward"}), own_family or family, "declared"
-    is_torch_layer = issubclass(cls, _TOKENWISE) or (parent == "declared" and home(cls.forward).startswith("torch."))
+    is_torch_layer = issubclass(cls, _TOKENWISE) or (parent == "declared" and _is_covered_by_a_declaration(cls))
     is_upstream = own_family in files or any(map(KNOWN_CLASSES.match, files))
     is_placed_by_upstream = issubclass(cls, _UPSTREAM_ONLY) and parent in ("model", "tower", "layer", "adapter")
     code, names = inspect_class(cls) if is_upstream or is_torch_layer or is_placed_by_upstream else ("", frozenset())
@@ -152,6 +166,11 @@ def _judge_class(cls: Any, family: str, parent: str) -> tuple[str | None, frozen
         # A container passes on who made it, unless that may have been the user.
         kind = parent if parent in ("declared", "adapter") else "torch"
     return problem, names, own_family or family, "adapter" if files[0].startswith("peft.") else kind
+
+
+def _is_covered_by_a_declaration(cls: Any) -> bool:
+    """Batch norms are left out, since `check` runs them in eval mode, where they do not mix tokens."""
+    return home(cls.forward).startswith("torch.") and not issubclass(cls, nn.modules.batchnorm._NormBase)
 
 
 def _is_modelling_file(module: str) -> bool:

@@ -7,7 +7,7 @@ import dis
 import functools
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -25,15 +25,17 @@ _PEFT = (
     rf"peft\.(peft_model|utils|tuners\.(tuners_utils|lycoris_utils|_buffer_dict|lora\.dora"
     rf"|({'|'.join(_PEFT_METHODS)})\.(layer|model|bnb)))\b"
 )
+# A user's own files may well be called unsloth_helpers.py or kernels.py.
+_UNSLOTH_AND_KERNELS = r"unsloth(_zoo)?\.|unsloth_compiled_module_|kernels\.(_internals|layer)\b"
 # Modules whose layer classes are known, besides torch's and the model family's own.
 KNOWN_CLASSES = re.compile(
     rf"{_PEFT}|transformers\.(activations|pytorch_utils|integrations\.(hub_kernels|finegrained_fp8|mxfp4))\b"
-    r"|(bitsandbytes\.nn|liger_kernel\.transformers|kernels|fla\.modules)\b|unsloth"
+    r"|(bitsandbytes\.nn|liger_kernel\.transformers|fla\.modules)\b|" + _UNSLOTH_AND_KERNELS
 )
 # Packages whose functions those classes may call, or be patched with.
 _KNOWN_FUNCTIONS = re.compile(
-    rf"{_PEFT}|(torch|transformers|accelerate|trl|deepspeed|bitsandbytes|liger_kernel|kernels|fla|causal_conv1d"
-    r"|flash_attn|einops|huggingface_hub|rope_patch)\b|unsloth|Unsloth"
+    rf"{_PEFT}|(torch|transformers|accelerate|trl|deepspeed|bitsandbytes|liger_kernel|causal_conv1d"
+    r"|flash_attn|einops|huggingface_hub|rope_patch|fla\.(ops|modules|utils))\b|" + _UNSLOTH_AND_KERNELS
 )
 # What a forward pass may run without any code naming it.
 _ENTRY_POINTS = ("forward", "__call__", "_call_impl", "__getattr__", "__getattribute__")
@@ -122,6 +124,13 @@ def unknown_method(instance: Any, names: Iterable[str]) -> str | None:
     names = list(names)
     definitions = [*map(vars(instance).get, names), *Inspection(type(instance)).methods(names)]
     return next(filter(None, map(Inspection().first_unknown, definitions)), None)
+
+
+def overridden_method(instance: Any, base: type, names: Collection[str]) -> str | None:
+    """The first of these methods that a subclass of `base` defines. TRL's own subclasses count too."""
+    classes = type(instance).__mro__
+    found = (f"{cls.__name__}.{name}" for cls in classes[: classes.index(base)] for name in names if name in vars(cls))
+    return next(found, None)
 
 
 def describe(code: Any) -> str:

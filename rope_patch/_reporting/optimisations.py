@@ -52,6 +52,10 @@ def is_recorded(name: str) -> bool:
     return name in _records
 
 
+def is_on(name: str) -> bool:
+    return name in _records and _records[name].given > 0
+
+
 def share_saved(since: Counter[str]) -> float | None:
     counted = tokens - since
     return 1 - counted["run"] / counted["given"] if counted["given"] else None

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import random
 import sys
 import types
@@ -150,6 +151,22 @@ def test_an_edit_in_the_middle_of_a_run_is_seen(monkeypatch):
     assert tokens_run(lambda: model(**batch))[1] < batch["input_ids"].numel()
 
 
+@pytest.mark.parametrize("name", ["unsloth_helpers", "kernels", "kernels.mine", "fla", "torch_utils", "UnslothTools"])
+def test_a_users_file_that_is_named_like_a_library(name):
+    scope = {"__name__": name, "nn": nn}
+    exec(inspect.getsource(Wrapper), scope)
+    model = model_for("llama")
+    model.model.layers[0].mlp = scope["Wrapper"](model.model.layers[0].mlp, DISTORTIONS[0])
+    model.model.layers[0].mlp.distort = types.FunctionType(DISTORTIONS[0].__code__, scope)
+    assert not tokens_saved_without_changing_the_gradients(model, labelled())
+
+
+def test_an_embedding_that_scales_its_gradient_by_frequency():
+    model = model_for("llama")
+    model.get_input_embeddings().scale_grad_by_freq = True
+    assert not tokens_saved_without_changing_the_gradients(model, labelled())
+
+
 def test_layers_that_attend_both_ways():
     model, batch = model_for("llama"), labelled()
     for layer in model.model.layers:
@@ -277,6 +294,22 @@ def test_check_finds_a_wrong_declaration_in_a_batch_with_nothing_to_save(gated):
     result = rope_patch.check(model, batch)
     assert not result.ok and result.stock_ok and "register_module(Gate) is not confirmed" in str(result)
     assert "was not tested" in str(rope_patch.check(model, {"input_ids": batch["input_ids"][:1]}))
+
+
+def test_check_sees_through_an_adapter_that_starts_at_zero(gated):
+    model = gated(kernel_size=3)
+    weight = nn.init.zeros_(model.model.layers[0].mlp.mix.weight)
+    rope_patch.apply()
+    rope_patch.register_module(Gate)
+    assert "register_module(Gate) is not confirmed" in str(rope_patch.check(model, labelled()))
+    assert not weight.any()
+
+
+def test_a_declaration_does_not_cover_a_batch_norm(gated):
+    model = gated(kernel_size=1)
+    model.model.layers[0].mlp.mix = nn.BatchNorm1d(64).to(model.device)
+    rope_patch.register_module(Gate)
+    assert not tokens_saved_without_changing_the_gradients(model.train(), labelled())
 
 
 def test_a_declaration_does_not_cover_a_later_patch(gated, monkeypatch):

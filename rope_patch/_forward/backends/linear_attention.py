@@ -3,6 +3,7 @@
 import functools
 import heapq
 import sys
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,13 +29,15 @@ _MOST_GROWTH = 1.25
 
 
 class LinearAttentionBackend:
-    """The layers' kernels always get the batch's own rows, also where the rest of the model runs on a flat row."""
+    """The layers' kernels always get rows, also where the rest of the model runs on one flat row."""
 
     def __init__(self, model: Any, batch: Batch, layout: TokenLayout | None, usage: Usage) -> None:
         self.batch, self.layout, self.usage = batch, layout, usage
         has_holes = batch.is_on_host and self._compare_with_unpatched(model)
-        # Set where the padding must be skipped.
-        self._mask = batch.on_device(batch.attention_mask) if has_holes or layout is not None else None
+        skips_padding = has_holes or layout is not None
+        if layout is not None and batch.attention_mask is not None and not batch.packed:
+            self.layout, skips_padding = _from_right_padded_rows(layout, batch.attention_mask), False
+        self._mask = batch.on_device(batch.attention_mask) if skips_padding else None
         self._starts: Tensor | None
         self._sample: Tensor | None
         self._starts, self._sample = batch.sample_indices() if batch.packed or self._mask is not None else (None, None)
@@ -156,6 +159,15 @@ class LinearAttentionBackend:
     @functools.cached_property
     def _short_rows_mask(self) -> Tensor:
         return self.batch.on_device(self._short_rows and self._short_rows.attention_mask)
+
+
+def _from_right_padded_rows(flat: TokenLayout, mask: Tensor) -> TokenLayout:
+    """The same flat row, scattered to rows that start with their first token. What follows a sample needs no mask."""
+    rows, width = len(mask), int(mask.sum(1).max())
+    places = (mask.cumsum(1) - 1 + width * torch.arange(rows, device="cpu")[:, None]).flatten()
+    scatter_indices = places.new_full((rows * width,), -1)
+    scatter_indices[places[mask.flatten()]] = flat.scatter_indices[mask.flatten()]
+    return TokenLayout(replace(flat.batch, length=width), places[flat.gather_indices], None, scatter_indices)
 
 
 def into_shorter_rows(batch: Batch) -> TokenLayout | None:

@@ -9,8 +9,10 @@ from typing import Any
 from rope_patch._batch.arguments import Arguments
 from rope_patch._forward.context import BOTH_SAVINGS
 from rope_patch._patching import Ledger, require
+from rope_patch._patching.engine import engine
 from rope_patch._reporting import optimisations
 
+_FOR_GROUPS = frozenset({"grouped_completions", "merged_micro_batches"})
 # The trainers that have been under the plugin since their run began.
 _running: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -49,5 +51,7 @@ def announcing(trainer: Any, arguments: Arguments) -> Iterator[None]:
                 f"{type(trainer).__name__} does not use it for this model and loss. The position fixes still apply."
             )
             optimisations.record_off(name, reason)
+    for name in _FOR_GROUPS & engine.settings.skip if hasattr(trainer, "_buffered_inputs") else ():
+        optimisations.record_off(name, "it is named in skip=.")
     optimisations.announce()
     yield

@@ -1,9 +1,14 @@
 """The allowlist for GRPO and RLOO: when the gradient of a step does not depend on which rows share a micro-batch."""
 
+import functools
+import inspect
+import re
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
-from rope_patch._models.code_origin import inspect_class, unknown_method
+from rope_patch._models.code_origin import inspect_class, overridden_method, unknown_method
+from rope_patch._patching.ledger import is_ours, layers
 
 # Everything that runs between TRL's buffer of micro-batches and the optimiser.
 _LOSS = ("compute_loss", "_compute_loss")
@@ -37,20 +42,39 @@ _SAFE = """
 """.split()  # noqa: SIM905
 
 
+def has_a_fused_head(trainer_class: Any) -> bool:
+    """TRL's fused head computes only the logits of scored tokens, in chunks, and gives zeros for all other tokens."""
+    return _mentions_the_fused_head(inspect.unwrap(trainer_class._get_per_token_logps_and_entropies))
+
+
+@functools.lru_cache(16)
+def _mentions_the_fused_head(method: Callable[..., Any]) -> bool:
+    return "fused_lm_head" in repr(method.__code__.co_consts)
+
+
 def why_rows_must_stay(trainer: Any) -> str | None:
-    code = unknown_method(trainer, _METHODS) or unknown_method(trainer.accelerator, ["backward"])
-    for callback in trainer.callback_handler.callbacks:
-        code = code or unknown_method(callback, ["on_substep_end"])
     reachable, names = inspect_class(type(trainer), _LOSS)
-    if code := code or reachable or unknown_method(trainer, names & vars(trainer).keys() & set(dir(type(trainer)))):
+    methods = [name for name in {*_METHODS, *names} if callable(getattr(type(trainer), name, None))]
+    hooked = next(cls for cls in type(trainer).__mro__ if any(map(is_ours, layers(vars(cls).get("_prepare_inputs")))))
+    code = overridden_method(trainer, hooked, methods) or unknown_method(trainer, methods) or reachable
+    for owner, method in (
+        (trainer.accelerator, "backward"),
+        *zip(trainer.callback_handler.callbacks, repeat("on_substep_end")),
+    ):
+        code = code or unknown_method(owner, [method])
+    if code:
         return f"the trainer runs {code}, which may depend on which rows share a micro-batch."
-    if any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in trainer.model.parameters()):
-        return "a weight has a gradient hook, which may depend on which rows share a micro-batch."
+    weights = (weight for group in getattr(trainer.optimizer, "param_groups", ()) for weight in group["params"])
+    has_hooks = any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in weights)
+    # Optimisers that step inside the backward pass may not list their weights.
+    if has_hooks or re.search("lomo|layerwise", str(trainer.args.optim), re.IGNORECASE):
+        return "a gradient hook or the optimiser acts on each micro-batch's gradient."
     for name in sorted(names.intersection(SAFE_VALUES).union(REQUIRED)):
         if not hasattr(trainer, name):
             return f"this trainer has no attribute {name}, so it is not known to be safe."
         if name in SAFE_VALUES and not SAFE_VALUES[name](value := getattr(trainer, name)):
-            return f"with {name}={value!r}, the gradient may depend on which rows share a micro-batch."
+            setting = "an entropy bonus" if name == "_entropy_bonus_enabled" else f"{name}={value!r}"
+            return f"with {setting}, the gradient may depend on which rows share a micro-batch."
     if unknown := sorted(names & (vars(trainer).keys() | vars(trainer.args).keys()) - {*_SAFE, *SAFE_VALUES}):
         return f"this release's loss reads {', '.join(unknown)}, which rope_patch does not know. Upgrade rope_patch."
     return None

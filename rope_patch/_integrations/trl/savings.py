@@ -18,8 +18,9 @@ from rope_patch._batch.arguments import IGNORED_LABEL, Arguments
 from rope_patch._forward import context, support
 from rope_patch._forward.context import BOTH_SAVINGS, DROPPED_PADDING
 from rope_patch._integrations.transformers.trainer import announcing
+from rope_patch._integrations.trl.known_trainers import has_a_fused_head
 from rope_patch._models import backbones
-from rope_patch._models.code_origin import unknown_method
+from rope_patch._models.code_origin import overridden_method, unknown_method
 from rope_patch._patching import Ledger, NotNeeded, Patch, origin, require
 from rope_patch._reporting import optimisations
 
@@ -84,6 +85,8 @@ class Scoring:
     # The methods that are given per-token outputs. The padding stays if any of them is not TRL's own.
     consumers: tuple[str, ...] = ()
     savings: frozenset[str] = BOTH_SAVINGS
+    # The class itself, once it has been imported.
+    base: type = object
 
 
 def _stable(name: str) -> tuple[str, ...]:
@@ -99,7 +102,7 @@ def _either(name: str) -> tuple[str, ...]:
 
 
 _GROUPS = dict.fromkeys(("_get_per_token_logps_and_entropies", "_get_last_hidden_state"), _masked_tokens)
-_GROUP_LOSSES = ("compute_loss", "_compute_loss", "compute_liger_loss")
+_GROUP_LOSSES = ("compute_loss", "_compute_loss", "compute_liger_loss", "_generate_and_score_completions", *_GROUPS)
 _REFERENCE_PASSES = ("compute_ref_log_probs", "compute_reference_log_probs", "_compute_kl_logps")
 _PAIRS = dict.fromkeys(("_compute_loss", "concatenated_forward", *_REFERENCE_PASSES), _masked_tokens)
 # A pairwise loss returns one number, so a subclass that calls it through `super` sees nothing of the padding.
@@ -167,6 +170,10 @@ def _install(scoring: Scoring, module: ModuleType, ledger: Ledger) -> None:
 def _wrap_methods(scoring: Scoring, trainer: Any, ledger: Ledger) -> None:
     if not (methods := [method for method in scoring.methods if hasattr(trainer, method)]):
         raise NotNeeded(f"this release's {scoring.trainer} scores its rows in another way, so each is computed whole")
+    # Whatever a subclass does with the scores of a fused head, those of the padding are zeros already.
+    if scoring.consumers is _GROUP_LOSSES and "compute_loss" not in methods and has_a_fused_head(trainer):
+        scoring = replace(scoring, consumers=())
+    scoring = replace(scoring, base=trainer)
     for method in methods:
         needed = ("inputs", "return_outputs") if method == "compute_loss" else ()
         ledger.around(trainer, method, partial(_requesting, scoring, scoring.methods[method]), *needed)
@@ -182,6 +189,10 @@ def _requesting(
             optimisations.record_off(name, reason)
         return contextlib.nullcontext()
     fields = None if arguments.get("return_outputs") else _droppable(scoring, outputs_read, trainer, arguments)
+    if arguments.get("return_outputs") and model.training and context.current().trainer_model is None:
+        optimisations.record_off(
+            DROPPED_PADDING, "the loss is asked for the model's outputs, with return_outputs=True."
+        )
     # With nothing to ask for, an outer request stays in force: old SFTTrainers ask Trainer's loss for its outputs.
     if not (savings := scoring.savings - {DROPPED_PADDING} if fields is None else scoring.savings):
         return contextlib.nullcontext()
@@ -196,7 +207,9 @@ def _droppable(
     scoring: Scoring, outputs_read: OutputsRead, trainer: Any, arguments: Arguments
 ) -> dict[str, Any] | None:
     """The context's fields for dropping the padding, or None after recording why it must stay."""
-    if code := unknown_method(trainer, scoring.consumers):
+    if code := unknown_method(trainer, scoring.consumers) or overridden_method(
+        trainer, scoring.base, scoring.consumers
+    ):
         found: dict[str, Any] | str = f"the trainer runs {code}, which may read the scores of the padding."
     else:
         found = outputs_read(trainer, arguments.get("inputs"))

@@ -1,6 +1,5 @@
 """Plans one optimiser step of GRPO or RLOO: which rows share a micro-batch, and which micro-batches share a pass."""
 
-import inspect
 from bisect import bisect
 from dataclasses import dataclass, field
 from itertools import chain
@@ -62,8 +61,8 @@ class _Model:
         self._text_model = text_model = next(iter(backbones.inside(model)), model)
         with context.updated(savings=BOTH_SAVINGS, approved=False, trainer_model=model):
             self._allowed = savings.allowed(text_model)
-        # TRL's fused head works through the logits in chunks. Without it, they grow with every row.
-        self._holds_logits = "fused_lm_head" not in inspect.getsource(getattr(type(trainer), SCORE))
+        # Without the fused head, the logits grow with every row.
+        self._holds_logits = not known_trainers.has_a_fused_head(type(trainer))
         self.reason = None
         if SHARED_PREFIXES not in self._allowed:
             self.reason = f"it builds on {SHARED_PREFIXES}, which is off."
@@ -96,9 +95,15 @@ class _Model:
 
 def plan_step(trainer: Any, originals: list[dict[str, Any]], split_pixels: Function) -> Plan | None:
     """None where TRL's own micro-batches are best. All ranks return plans with the same passes."""
+    if len(originals) == 1:
+        # Checked first, since it costs nothing. A step may also end on one micro-batch of a new generation batch.
+        for name in (GROUPING, MERGING):
+            if not optimisations.is_recorded(name) and _has_lone_micro_batches(trainer):
+                optimisations.record_off(name, "no optimiser step has two micro-batches from one round of generation.")
+        return None
     own, reason = None, known_trainers.why_rows_must_stay(trainer)
     if reason is None and (reason := (model := _Model(trainer, trainer.model)).reason) is None:
-        own = micro_batches.split(list(map(split_pixels, originals))) if len(originals) > 1 else []
+        own = micro_batches.split(list(map(split_pixels, originals)))
         reason = "TRL's micro-batches hold a value that does not have one entry for each row." if own is None else None
     if reason := next(filter(None, distributed.from_every_rank(reason)), None):
         for name in (GROUPING, MERGING):
@@ -106,10 +111,7 @@ def plan_step(trainer: Any, originals: list[dict[str, Any]], split_pixels: Funct
         return None
     if reason := _why_not_merge(trainer):
         optimisations.record_off(MERGING, reason)
-    if not own:
-        for name in (GROUPING,) if reason else (GROUPING, MERGING):
-            optimisations.record_saving(name, given=1, computed=1)
-        return None
+    assert own is not None
 
     def arrange(groups: Groups, merges: bool) -> _Option:
         passes = _passes(groups, model.fits(own, engine.settings.merge_budget) if merges else None)
@@ -162,6 +164,10 @@ def _passes(groups: Groups, fits: Function | None) -> list[range]:
             more = min(distributed.from_every_rank(more))
         passes.append(range(start, start := start + 1 + more))
     return passes
+
+
+def _has_lone_micro_batches(trainer: Any) -> bool:
+    return 1 in (trainer.args.gradient_accumulation_steps, trainer.args.steps_per_generation)
 
 
 def _trains_its_head(model: Any) -> bool:

@@ -1,6 +1,7 @@
 """GRPO's rows change micro-batches only where that is safe and pays, and a run can be interrupted or resumed."""
 
 import contextlib
+import functools
 import inspect
 import sys
 import textwrap
@@ -23,6 +24,8 @@ from tests.support.models import said_of
 from tests.support.stack import families
 
 pytestmark = pytest.mark.stacks
+# A fused head gives zeros at the padding with or without the plugin, so no subclass can read anything there.
+PADDING = "on" if known_trainers.has_a_fused_head(trl.GRPOTrainer) else "off"
 
 
 def grpo(folder, trainer=None, family="llama", question="what is the question? " * 2, ends=4.0, config=(), **options):
@@ -34,7 +37,11 @@ def grpo(folder, trainer=None, family="llama", question="what is the question? "
     rows = datasets.Dataset.from_list([{"prompt": say("user", f"{index} {question}")} for index in range(12)])
     model = tiny_model(family, initializer_range=0.02, text_only=True, **dict(config))
     return (trainer or trl.GRPOTrainer)(
-        model, sum_of_ids, trl.GRPOConfig(str(folder), **settings), rows, processing_class=tiny_processor("llama")
+        model,
+        sum_of_ids,
+        trl.GRPOConfig(str(folder), **settings),
+        train_dataset=rows,
+        processing_class=tiny_processor("llama"),
     )
 
 
@@ -79,7 +86,7 @@ def test_a_loss_that_reads_the_padding_still_shares_its_prompts(tmp_path):
             return scores[0].mean()
 
     assert_same_update(lambda: grpo(tmp_path, Unmasked))
-    assert said_of("shared_prefixes").startswith("on, and saved") and said_of("dropped_padding").startswith("off")
+    assert said_of("shared_prefixes").startswith("on, and saved") and said_of("dropped_padding").startswith(PADDING)
 
 
 def test_a_subclass_that_only_scores_its_rollouts_otherwise_is_regrouped(tmp_path):
@@ -95,6 +102,25 @@ def test_a_subclass_that_only_scores_its_rollouts_otherwise_is_regrouped(tmp_pat
     assert is_regrouped()
 
 
+@pytest.mark.parametrize(("module", "name"), [("gmpo", "GMPOTrainer"), ("gspo_token", "GRPOTrainer")])
+def test_trls_own_subclasses_with_another_loss_keep_their_micro_batches(module, name, tmp_path, monkeypatch):
+    experimental = pytest.importorskip(f"trl.experimental.{module}")
+    monkeypatch.setattr(trl, "GRPOConfig", getattr(experimental, "GMPOConfig", trl.GRPOConfig))
+    monkeypatch.setattr(rope_patch, "apply", functools.partial(rope_patch.apply, merge_budget=4))
+    assert_same_update(lambda: grpo(tmp_path, getattr(experimental, name), gradient_accumulation_steps=4))
+    assert f"off, because the trainer runs {name}._compute_loss" in said_of("merged_micro_batches")
+
+
+def test_a_subclass_that_reads_the_old_scores_of_the_padding(tmp_path):
+    class Shaped(trl.GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            batch = super()._generate_and_score_completions(inputs)
+            return {**batch, "advantages": batch["advantages"] + batch["old_per_token_logps"].mean(1)}
+
+    assert_same_update(lambda: grpo(tmp_path, Shaped, num_iterations=2))
+    assert said_of("dropped_padding").startswith(PADDING)
+
+
 def test_gradients_that_are_clipped_for_each_micro_batch(tmp_path):
     def build():
         trainer = grpo(tmp_path)
@@ -102,7 +128,7 @@ def test_gradients_that_are_clipped_for_each_micro_batch(tmp_path):
         return trainer
 
     assert_same_update(build)
-    assert "gradient hook" in said_of("grouped_completions")
+    assert "a gradient hook" in said_of("grouped_completions")
 
 
 def test_each_attribute_that_is_missing_turns_it_off(tmp_path):
