@@ -24,7 +24,7 @@ _PEERS = ("stock", "liger")
 
 
 class InTurns(training.Clock):
-    """The contenders take turns at the steps of one run. The first round warms up, since cuDNN plans each new length."""
+    """The contenders take turns at the steps of one run. The first round is a warm-up: cuDNN plans each length."""
 
     def __init__(self, trainer: Any, contenders: Mapping[str, Callable[[], Any]], whole: bool) -> None:
         super().__init__(trainer)
