@@ -8,6 +8,7 @@ from rope_patch._api import apply
 from rope_patch._check.result import Result
 from rope_patch._check.watch import BATCHES, Watch
 from rope_patch._errors import RopePatchError
+from rope_patch._generation.logprob_gap import LogProbGap
 from rope_patch._patching.engine import engine
 from rope_patch._reporting import notices, optimisations
 from rope_patch._reporting.report import Report
@@ -19,6 +20,8 @@ class RopePatchCallback(TrainerCallback):
     It needs no call to `apply`, and keeps the settings of one that was made. Each training log gains
     ``rope_patch/<kind>``: this process's repairs of that kind since training began, and
     ``rope_patch/tokens_saved``: the share of its tokens that did not have to be computed, since the last log.
+    Under GRPO and RLOO it also gains ``rope_patch/logprob_gap``: the mean absolute difference between the sampled
+    tokens' log-probs in `generate` and in the training pass. A warning follows if that exceeds rounding.
 
     Args:
         check: Run `rope_patch.check` on the first micro-batches, and raise `RopePatchError` if the run is wrong.
@@ -27,6 +30,7 @@ class RopePatchCallback(TrainerCallback):
     def __init__(self, *, check: bool = False) -> None:
         self._check, self._batches_left = check, 0
         self._watch: Watch | None = None
+        self._gap: LogProbGap | None = None
         self._counts_at_start: dict[str, int] = {}
         self._tokens_at_last_log = optimisations.tokens.copy()
 
@@ -44,6 +48,15 @@ class RopePatchCallback(TrainerCallback):
         if self._watch is not None:  # the last run failed in its first batches
             self._watch.close()
         self._watch, self._batches_left = Watch(model) if self._check else None, BATCHES
+        self._gap = LogProbGap(model, args) if hasattr(args, "num_generations") else None
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._gap is not None:
+            self._gap.begin_step()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._gap is not None:
+            self._gap.end_step()
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Every rank comes here after each micro-batch, so all of them raise together.
@@ -74,6 +87,8 @@ class RopePatchCallback(TrainerCallback):
         logs: dict[str, float] = {kind: count - self._counts_at_start.get(kind, 0) for kind, count in counts}
         if (saved := optimisations.share_saved(self._tokens_at_last_log)) is not None:
             logs["tokens_saved"] = saved
+        if self._gap is not None and (gap := self._gap.take_mean()) is not None:
+            logs["logprob_gap"] = gap
         self._tokens_at_last_log = optimisations.tokens.copy()
         return {f"rope_patch/{name}": value for name, value in logs.items()}
 

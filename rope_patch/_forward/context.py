@@ -32,6 +32,10 @@ class ForwardContext:
     packed_by_plugin: bool = False
     # What a vision model has found out about this batch, for its tower and its text model.
     media: Any = None
+    # During a shared prefill: the functions to call in place of the text model and the vision tower.
+    stand_ins: Any = None
+    # Whether this is a decode step over the preallocated cache.
+    decoding: bool = False
 
 
 class _Local(threading.local):

@@ -1,4 +1,4 @@
-"""The calls on which `generate` would go wrong whatever the positions: checkpointing, chunks, and right padding."""
+"""Guards against three faults of `generate`: gradient checkpointing, chunked prefill, and right padding."""
 
 from types import ModuleType
 from typing import Any
@@ -15,13 +15,13 @@ from rope_patch._reporting import coverage, notices
 
 def install(utils: ModuleType, ledger: Ledger) -> None:
     mixin = require(utils, "GenerationMixin")
-    # The last step before the prefill that is given both the final options and the inputs.
+    # This is the last method before the prefill that receives both the final generation config and the inputs.
     names = parameter_names(require(mixin, "_prepare_cache_for_generation"), "generation_config", "model_kwargs")
 
     def build(prepare_cache: Function) -> Function:
         def prepare(self: Any, *args: Any, **kwargs: Any) -> Any:
             arguments = dict(zip(names, args, strict=False), **kwargs)
-            _look_at_prompt(mixin, self, arguments["generation_config"], arguments["model_kwargs"])
+            _check_prompt(mixin, self, arguments["generation_config"], arguments["model_kwargs"])
             return prepare_cache(self, *args, **kwargs)
 
         return prepare
@@ -30,14 +30,14 @@ def install(utils: ModuleType, ledger: Ledger) -> None:
     ledger.wrap(mixin, "generate", _without_checkpointing)
 
 
-def _is_served(model: Any) -> bool:
-    # An encoder's prompt may be padded on either side.
+def _is_patched_decoder(model: Any) -> bool:
+    # Encoder-decoder models are left alone, since their prompts may be padded on either side.
     return not model.config.is_encoder_decoder and any(map(coverage.is_wanted, backbones.inside(model)))
 
 
 def _without_checkpointing(generate: Function) -> Function:
     def generate_with_cache(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not (self.training and releases.checkpoints_without_gradients() and _is_served(self)):
+        if not (self.training and releases.checkpoints_without_gradients() and _is_patched_decoder(self)):
             return generate(self, *args, **kwargs)
         checkpointed = {
             module: flag for module in self.modules() if (flag := getattr(module, "gradient_checkpointing", False))
@@ -60,20 +60,20 @@ def _without_checkpointing(generate: Function) -> Function:
     return generate_with_cache
 
 
-def _look_at_prompt(mixin: type, model: Any, options: Any, inputs: dict[str, Any]) -> None:
+def _check_prompt(mixin: type, model: Any, options: Any, inputs: dict[str, Any]) -> None:
     mask = inputs.get("attention_mask")
     if not isinstance(mask, Tensor) or mask.ndim != 2 or not mask.numel() or is_traced(mask):
         mask = None
-    if mask is not None and not mask[:, -1].all() and _is_served(model):
+    if mask is not None and not mask[:, -1].all() and _is_patched_decoder(model):
         notices.say_once(
             "right_padded_generate",
             "generate() was given a prompt that ends in padding. That row continues from a pad token, so its new "
             'tokens are wrong. Set tokenizer.padding_side = "left".',
         )
-    if getattr(options, "prefill_chunk_size", None) is None or not _is_served(model):
+    if getattr(options, "prefill_chunk_size", None) is None or not _is_patched_decoder(model):
         return
-    if cause := _lost_in_chunks(mixin, model, inputs, mask):
-        options.prefill_chunk_size = None  # `generate` works on a copy
+    if cause := _what_chunking_loses(mixin, model, inputs, mask):
+        options.prefill_chunk_size = None  # This is generate's own copy of the config.
         notices.say_once(
             "prefill_chunks",
             f"this transformers does not reliably cut a prompt with {cause} into chunks. prefill_chunk_size is "
@@ -97,7 +97,7 @@ def _has_other_recurrent_layers(model: Any) -> bool:
     return recurs and not _linear_attention(model)
 
 
-def _lost_in_chunks(mixin: type, model: Any, inputs: dict[str, Any], mask: Tensor | None) -> str | None:
+def _what_chunking_loses(mixin: type, model: Any, inputs: dict[str, Any], mask: Tensor | None) -> str | None:
     if inputs.get("inputs_embeds") is not None:
         return "inputs_embeds"
     if any(map(releases.restarts_linear_attention, _linear_attention(model))):

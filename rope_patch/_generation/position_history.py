@@ -1,7 +1,8 @@
-"""Lets each key-value cache carry the positions that come after it, so that no request depends on another.
+"""Stores the RoPE deltas on each key-value cache instead of on the model, so that no request depends on another.
 
-The history is one plain tensor on the cache, ``[2, rows, columns]``: after each column, how far the next text position
-and the next M-RoPE position are ahead of the next column. Plain text adds nothing, so decoding leaves it alone.
+The history is one plain tensor on the cache, ``[2, rows, columns]``. For each column it holds two deltas: the next
+text position and the next M-RoPE position, each minus the next column's index. Text tokens do not change the deltas, so
+decoding leaves the history alone.
 """
 
 from collections.abc import Callable
@@ -23,7 +24,7 @@ DELTAS = "_rope_patch_deltas"
 
 
 def recall(cache: Any, batch: Batch, before_beams: bool = False) -> Tensor | None:
-    """``[2, rows, 1]`` for the end of this cache; None if no patched model has filled it."""
+    """The ``[2, rows, 1]`` deltas at the end of this cache, or None if no patched model has filled it."""
     history = getattr(cache, _HISTORY, None)
     if history is None or (isinstance(batch.past, int) and batch.past == 0):
         return None
@@ -33,7 +34,7 @@ def recall(cache: Any, batch: Batch, before_beams: bool = False) -> Tensor | Non
         return history[..., -1:] if batch.rows == rows else history[..., -1:].repeat_interleave(batch.rows // rows, 1)
     if before_beams and rows % batch.rows == 0:
         return history[:, :: rows // batch.rows, -1:]
-    # Someone has picked rows out of the layers by hand, which text survives.
+    # The caller has selected rows of the cache's layers by hand. That is harmless if the cache holds only text.
     if torch.equal(history[0], history[1]):
         return None
     raise RopePatchError(
@@ -43,11 +44,11 @@ def recall(cache: Any, batch: Batch, before_beams: bool = False) -> Tensor | Non
 
 
 def remember(cache: Any, batch: Batch, positions: Tensor, rope_delta: Tensor | None) -> None:
-    """Add the batch's ``[4, rows, length]`` positions to the history, which ended with ``ahead``."""
+    """Add the batch's ``[4, rows, length]`` positions to the history, whose last deltas were ``rope_delta``."""
     past, reached = batch.past, torch.stack([positions[0], positions[1:].amax(0)])
     columns = torch.arange(batch.length, device=positions.device)
     if batch.attention_mask is not None:
-        # Padding stands where the last real token did.
+        # A padding column repeats the position of the last real token before it.
         last = torch.where(batch.on_device(batch.attention_mask), columns, -1).cummax(1).values
         reached = reached.gather(2, last.clamp(min=0).expand(2, -1, -1))
         reached = torch.where(last >= 0, reached, past - 1 if rope_delta is None else rope_delta + (past - 1))
@@ -87,7 +88,7 @@ def install(module: ModuleType, ledger: Ledger) -> None:
 
 
 def follow_edits(cache_class: type, ledger: Ledger) -> None:
-    """Make the history follow whatever is done to the cache's rows and columns."""
+    """Wrap the methods that edit the cache's rows and columns, so that they edit the history too."""
     for name, edit in _EDITS.items():
         if name in vars(cache_class):
             ledger.wrap(cache_class, name, partial(_following, edit))

@@ -1,4 +1,4 @@
-"""Refuses to go on from a linear-attention state that does not belong to the cached tokens."""
+"""Refuses to continue from a linear-attention state that does not belong to the cached tokens."""
 
 from types import ModuleType
 from typing import Any
@@ -10,7 +10,7 @@ from rope_patch._patching import Ledger, require
 from rope_patch._patching.ledger import Function
 
 # Why the cache's state cannot be used, if it cannot.
-_SPOILT = "_rope_patch_spoilt"
+_INVALID = "_rope_patch_invalid_state"
 
 
 def install(cache_utils: ModuleType, ledger: Ledger) -> None:
@@ -21,7 +21,7 @@ def install(cache_utils: ModuleType, ledger: Ledger) -> None:
             before, result = releases.length_of(cache), original(cache, *args, **kwargs)
             if releases.length_of(cache) != before:
                 cause = "it was cropped, which this transformers does not do to that state. Use 5.27, or start again"
-                setattr(cache, _SPOILT, cause)
+                setattr(cache, _INVALID, cause)
             return result
 
         return crop
@@ -30,18 +30,18 @@ def install(cache_utils: ModuleType, ledger: Ledger) -> None:
 
 
 def check(cache: Any) -> None:
-    if (cause := getattr(cache, _SPOILT, None)) and cache.get_seq_length():
+    if (cause := getattr(cache, _INVALID, None)) and cache.get_seq_length():
         raise RopePatchError(f"The linear-attention state in this cache does not match its tokens: {cause}.")
 
 
 def note(model: Any, cache: Any, batch: Batch) -> None:
-    """The convolution's state is the last few columns as they came, padding and all."""
-    spoilt = False
+    """Mark the cache if padding entered the convolution's state, which holds the last few columns unmasked."""
+    is_invalid = False
     if batch.attention_mask is not None:
         began = (
             batch.attention_mask.cumsum(1) + batch.past - (0 if batch.past_padding is None else batch.past_padding) > 0
         )
-        spoilt = bool((began & ~batch.attention_mask)[:, 1 - model.config.linear_conv_kernel_dim :].any())
-    if cache is not None and (spoilt or hasattr(cache, _SPOILT)):
+        is_invalid = bool((began & ~batch.attention_mask)[:, 1 - model.config.linear_conv_kernel_dim :].any())
+    if cache is not None and (is_invalid or hasattr(cache, _INVALID)):
         cause = "a row ended in padding, or just after some. Pad on the left, and start each turn with a new cache"
-        setattr(cache, _SPOILT, cause if spoilt else None)
+        setattr(cache, _INVALID, cause if is_invalid else None)

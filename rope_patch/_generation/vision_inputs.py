@@ -1,4 +1,4 @@
-"""Where `generate` prepares positions, runs the tower ahead of the prompt, and repeats rows for beams."""
+"""Fixes how `generate` computes a vision model's position ids, runs its tower, and repeats its rows for beams."""
 
 import copy
 from typing import Any
@@ -37,16 +37,16 @@ def install(generation_class: type, rules: RopeIndexRules, ledger: Ledger) -> No
         ledger.wrap(generation_class, name, lambda original: build(rules, original))
 
     if hasattr(generation_class, releases.PROMPT_POSITIONS_METHOD):
-        wrap(releases.PROMPT_POSITIONS_METHOD, _number_the_prompt)
+        wrap(releases.PROMPT_POSITIONS_METHOD, _positions_for_the_prompt)
     else:
-        wrap("prepare_inputs_for_generation", _number_each_step)
+        wrap("prepare_inputs_for_generation", _positions_at_each_step)
     if hasattr(generation_class, releases.ENCODE_AHEAD):
         wrap(releases.ENCODE_AHEAD, _encode_ahead)
     wrap("_expand_inputs_for_generation", _repeat_rows)
 
 
-def _number_the_prompt(rules: RopeIndexRules, original: Function) -> Function:
-    """From transformers 5.2, `generate` asks once and counts on from there."""
+def _positions_for_the_prompt(rules: RopeIndexRules, original: Function) -> Function:
+    """From transformers 5.2, `generate` computes the prompt's position ids once, and adds one at each step."""
     parameter_names(original, "inputs_tensor", "model_kwargs")
 
     def prepare(self: Any, inputs_tensor: Tensor, model_kwargs: dict[str, Any]) -> Tensor:
@@ -63,14 +63,14 @@ def _number_the_prompt(rules: RopeIndexRules, original: Function) -> Function:
         for key in MEDIA_KEYS:
             model_kwargs.pop(key, None)
         model_kwargs.update({key: chunk[key] for key in MEDIA_KEYS if key in chunk})
-        # Cached columns are cut off before any forward, but they are counted.
-        return torch.nn.functional.pad(_number(joining_model(self), rules, chunk), (past, 0))
+        # `generate` expects an id for each cached column too, and cuts those off before the forward pass.
+        return torch.nn.functional.pad(_position_ids(joining_model(self), rules, chunk), (past, 0))
 
     return prepare
 
 
-def _number_each_step(rules: RopeIndexRules, original: Function) -> Function:
-    """Earlier releases ask at every step, and answer from the model's `rope_deltas`."""
+def _positions_at_each_step(rules: RopeIndexRules, original: Function) -> Function:
+    """Earlier releases compute position ids at every step, from the model's `rope_deltas`."""
     names = parameter_names(original, "input_ids", "position_ids", "pixel_values")
 
     def prepare(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -78,7 +78,7 @@ def _number_each_step(rules: RopeIndexRules, original: Function) -> Function:
         if whole.get("position_ids") is not None or not batch_positions.is_left_to_us(joining_model(self)):
             return original(self, **whole)
         drop_empty(whole)
-        # Any ids keep upstream from working out its own.
+        # Placeholder position ids keep transformers from computing its own.
         prepared = original(self, **{**whole, "position_ids": torch.zeros_like(whole["input_ids"])})
         tokens = tokens_of(prepared)
         if tokens.shape[1] == 1:
@@ -89,7 +89,7 @@ def _number_each_step(rules: RopeIndexRules, original: Function) -> Function:
             chunk = _uncached(joining_model(self), rules, _with_tokens(whole, source), cached)
             # Upstream drops all pixels once the cache holds anything, even those of a new image.
             prepared.update({key: chunk.get(key) for key in MEDIA_KEYS if key in prepared})
-        prepared["position_ids"] = _number(joining_model(self), rules, _with_tokens(chunk, tokens))
+        prepared["position_ids"] = _position_ids(joining_model(self), rules, _with_tokens(chunk, tokens))
         return prepared
 
     return prepare
@@ -197,5 +197,5 @@ def _placed(model: Any, rules: RopeIndexRules, whole: dict[str, Any]) -> tuple[P
     return batch_positions.read(model, rules, {key: whole.get(key) for key in wanted}).media
 
 
-def _number(model: Any, rules: RopeIndexRules, inputs: dict[str, Any]) -> Tensor:
+def _position_ids(model: Any, rules: RopeIndexRules, inputs: dict[str, Any]) -> Tensor:
     return batch_positions.compute(model, rules, inputs, has_media(inputs), for_generate=True).positions

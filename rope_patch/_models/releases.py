@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Mapping
@@ -82,6 +83,12 @@ def chunks_keep_positions(mixin: type) -> bool:
 def chunks_keep_media(mixin: type) -> bool:
     """After 5.17, a chunked prefill also splits images and M-RoPE ids, and starts after the cached tokens."""
     return hasattr(mixin, "_prefill") and "mm_encoder_outputs" in inspect.unwrap(mixin._prefill).__code__.co_consts
+
+
+def has_recent_sampling_loop() -> bool:
+    """By 5.17, `generate` has a separate prefill, passes position ids, and keeps linear attention in `DynamicCache`."""
+    # The generation module may not have been imported yet, so this asks the cache, which changed along with it.
+    return hasattr(importlib.import_module("transformers.cache_utils").Cache, "activate_past_recording")
 
 
 def looks_up_eager(table: Any) -> bool:

@@ -19,6 +19,8 @@ _MEASURES = {
     "dropped_padding": _SCORED,
     "grouped_completions": "of the estimated cost of TRL's own micro-batches",
     "merged_micro_batches": "of the forward and backward passes",
+    "shared_prefill": "of the prompt tokens in the calls of generate() that repeated some",
+    "graph_decoding": "of the decode steps' passes through Python, by replaying a CUDA graph",
 }
 
 

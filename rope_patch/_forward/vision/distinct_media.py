@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rope_patch._batch.arguments import Arguments, tokens_of
 from rope_patch._batch.host import Array, to_host
-from rope_patch._batch.media import AUDIO, Blocks, Modality
+from rope_patch._batch.media import AUDIO, Modality
 from rope_patch._batch.record import Batch
 from rope_patch._patching.views import View
 
@@ -51,24 +51,21 @@ def find_equals(arguments: Arguments, batch: Batch) -> dict[Modality, Array]:
             or len(np.unique(blocks.grids, axis=0)) == len(blocks.grids)
         ):
             continue
-        firsts = _firsts(pixels.flatten(0, -2), blocks)
+        starts = blocks.items.searchsorted(np.arange(len(blocks.grids)))
+        intervals = None if blocks.intervals is None else blocks.intervals[starts]
+        firsts = first_equals(pixels.flatten(0, -2), blocks.grids, intervals)
         if (firsts != np.arange(len(firsts))).any():
             same_as[modality] = firsts
     return same_as
 
 
-def _firsts(pixels: Tensor, blocks: Blocks) -> Array:
-    patches = blocks.grids.prod(1)
+def first_equals(pixels: Tensor, grids: Array, intervals: Array | None = None) -> Array:
+    """For each grid, the first with the same shape, pixels and time between frames."""
+    patches = grids.prod(1)
     sums = np.split(to_host([pixels.sum(1)])[0], patches.cumsum()[:-1])
-    times = (
-        np.zeros(len(patches))
-        if blocks.intervals is None
-        else blocks.intervals[blocks.items.searchsorted(np.arange(len(patches)))]
-    )
+    times = np.zeros(len(patches)) if intervals is None else intervals
     seen: dict[Any, int] = {}
-    keys = (
-        (*grid, time, total.tobytes()) for grid, time, total in zip(blocks.grids.tolist(), times, sums, strict=True)
-    )
+    keys = ((*grid, time, total.tobytes()) for grid, time, total in zip(grids.tolist(), times, sums, strict=True))
     firsts = np.array([seen.setdefault(key, item) for item, key in enumerate(keys)])
     # Equal sums only name the candidates.
     if (copies := np.flatnonzero(firsts != np.arange(len(firsts)))).size:
@@ -97,17 +94,17 @@ class TowerForEquals(View):
         grids = torch.stack([grid_thw[item] for item in kept])
         self._grids.append((grids, blocks.grids[kept]))
         output = self._target(torch.cat([pieces[item] for item in kept]), grid_thw=grids, **options)
-        return _repeated(output, [patches[kept], tokens[kept]], order)
+        return repeat_features(output, [patches[kept], tokens[kept]], order)
 
 
-def _repeated(value: Any, sizes: list[Array], order: Array) -> Any:
+def repeat_features(value: Any, sizes: list[Array], order: Array) -> Any:
     """The tower's output for all the images. Each of its tensors has a row for each patch, or for each token."""
     if isinstance(value, dict):
         value = copy.copy(value)
         for key in list(value):
-            value[key] = _repeated(value[key], sizes, order)
+            value[key] = repeat_features(value[key], sizes, order)
     elif isinstance(value, list | tuple):
-        value = type(value)(_repeated(part, sizes, order) for part in value)
+        value = type(value)(repeat_features(part, sizes, order) for part in value)
     elif (
         isinstance(value, Tensor)
         and (own := next((size for size in sizes if size.sum() == len(value)), None)) is not None

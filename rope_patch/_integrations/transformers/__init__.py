@@ -5,7 +5,7 @@ from functools import partial
 
 from rope_patch._forward.context import DROPPED_PADDING, SHARED_PREFIXES
 from rope_patch._generation import guards, position_history, recurrent_cache
-from rope_patch._integrations.transformers import architectures, linear_attention, text_model, trainer
+from rope_patch._integrations.transformers import architectures, generation, linear_attention, text_model, trainer
 from rope_patch._integrations.transformers.rotary import functions, fusion
 from rope_patch._integrations.transformers.vision import indices, model, processor, tower
 from rope_patch._models import Family, trial, with_vision
@@ -59,6 +59,7 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
     yield Patch("config_keys", "transformers.configuration_utils", config_keys.install)
     yield Patch("linear_attention_packing", "transformers.cache_utils", recurrent_cache.install)
     yield Patch("generation_guards", "transformers.generation.utils", guards.install)
+    yield from generation.patches()
     yield Patch("trainer_logs", "transformers.trainer", trainer.install)
     yield Patch(
         "multimodal_positions", "transformers.cache_utils", position_history.install, serves=with_vision(families)

@@ -101,3 +101,37 @@ def test_a_prompt_and_its_image_are_run_once_for_completions_of_all_lengths(tmp_
     assert largest_errors(tmp_path, monkeypatch, "qwen3_vl", [[(4, 4)]], settings, write) < TOLERANCE
     # Unsloth scores two rows at a time here, so half is the most.
     assert optimisations.share_saved(before) > 0.4
+
+
+@pytest.mark.skipif(unsloth.__version__ < "2026.10", reason="its transformers is older than 5.17")
+@pytest.mark.parametrize("four_bit", [False, True][: 1 + ON_GPU])
+def test_rollouts_share_their_prefill_and_replay_a_graph(tmp_path, monkeypatch, four_bit):
+    from rope_patch._generation import cuda_graph
+    from tests.forward.vision import reference
+    from tests.generation import graph_stand_in, rollouts
+
+    monkeypatch.setattr(reference, "DEVICE", DEVICE)
+    if not ON_GPU:
+        graph_stand_in.install(monkeypatch)
+    captures, capture = [], cuda_graph.capture
+    monkeypatch.setattr(cuda_graph, "capture", lambda *args: captures.append(capture(*args)) or captures[-1])
+    rope_patch.apply(strict=True)
+    model, _ = load_vision(save(tmp_path, "qwen3_vl", limit=4096, intermediate_size=128), load_in_4bit=four_bit)
+    batch = rollouts.batch_for(model)
+    model = unsloth.FastVisionModel.get_peft_model(model, r=4, use_gradient_checkpointing=False)
+
+    def log_probs():
+        seen = []
+
+        def force(ids, scores):
+            seen.append(scores.log_softmax(-1))
+            return torch.full_like(scores, -torch.inf).index_fill_(1, ids.new_tensor([ids.shape[1]]), 0)
+
+        model.generate(**batch, max_new_tokens=16, do_sample=False, logits_processor=[force])
+        return torch.stack(seen)
+
+    found = log_probs()
+    on = [optimisation.name for optimisation in optimisations.summary() if optimisation.on]
+    assert len(captures) == 1 and on == ["shared_prefill", "graph_decoding"], rollouts.report()
+    rope_patch.apply(strict=True, skip=["shared_prefill", "graph_decoding"])
+    assert (found - log_probs()).abs().mean() < (0.05 if ON_GPU else 1e-4)
