@@ -44,6 +44,9 @@ benchmark: $(READY) $(foreach stack,peers unsloth-2025.8 unsloth-2026.4 unsloth-
 		$(PEERS) $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.unsloth_step $(UNSLOTH_CASES:%=$(abspath .stacks)/unsloth-%)
 	$(BIN)/python -m benchmarks.unsloth_grpo $(abspath .stacks)/unsloth-2026.10
+	$(BIN)/python -m benchmarks.rollouts vision hybrid rewards
+	$(BIN)/python -m benchmarks.rollouts text
+	$(BIN)/python -m benchmarks.rollouts unsloth peers --unsloth $(abspath .stacks)/unsloth-2026.10
 	$(BIN)/python -m benchmarks.publish
 
 test-stacks: $(READY)

@@ -45,7 +45,10 @@ SUMMARY_BASELINE = (
     "The models have LoRA, and random weights in bf16. GRPO's rows leave out generation."
 )
 # The tables that begin with a column of gains, and whom these are over.
-BASELINES = {"summary": "stock", "trainers": "stock", "unsloth_grpo": "unsloth", "image_packing": "stock"}
+BASELINES = {
+    "summary": "stock", "trainers": "stock", "unsloth_grpo": "unsloth", "image_packing": "stock",
+    "rollout_steps": "unpatched",
+}  # fmt: skip
 # Where each card's results lie.
 CARDS = {"H100": "", "H200": "h200/"}
 SWEEPS = {"Towers": "tower_routes", "Packed and padded text": "text_routes"}
@@ -114,10 +117,25 @@ def sweep_rows() -> dict[str, Any]:
     }
 
 
+def reward_rows() -> dict[str, Any]:
+    def cell(runs: list[dict[str, Any]], first: int) -> str:
+        means = [statistics.mean(run["reward"][first - 1 : first + 4]) for run in runs]
+        return f"{statistics.mean(means):.2f} ({min(means):.2f} to {max(means):.2f})"
+
+    seeds = load("rollout_rewards").values()
+    return {
+        f"Steps {first} to {first + 4}": {
+            name: cell([seed[name] for seed in seeds], first) for name in ("unpatched", "rope_patch")
+        }
+        for first in (1, 11, 21, 36)
+    }
+
+
 WORKED_OUT: dict[str, Callable[[], dict[str, Any]]] = {
     "summary": summary_rows,
     "convergence": convergence_rows,
     "sweeps": sweep_rows,
+    "rollout_rewards": reward_rows,
     "over_floor": partial(by_card, "kernels", "rope_patch", "floor", "{:.3f}"),
     "hybrids": partial(by_card, "hybrids", "stock", "rope_patch", "{:.2f}×"),
 }
