@@ -26,7 +26,7 @@ _TOKENWISE = (
     nn.ParameterDict,
 )  # fmt: skip
 # These mix positions. They are known only where transformers puts them: in towers and in linear attention.
-_UPSTREAM_ONLY = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.AvgPool1d, nn.AvgPool2d)
+_UPSTREAM_ONLY = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.AvgPool1d, nn.AvgPool2d, nn.MultiheadAttention)
 # Wrappers that compile, shard or checkpoint the module inside, and pass its arguments on unchanged.
 _TRANSPARENT = re.compile(r"torch\.(_dynamo|nn\.parallel|distributed\.(fsdp|algorithms))\.|deepspeed\.runtime\.engine")
 # Hooks that move, cast or record tensors. NEFTune's, tensor parallelism's and most of PEFT's depend on the rows.

@@ -14,8 +14,8 @@ from tests.support.stack import DEVICE, STACK, families
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.skipif(STACK != "newest", reason="the newest sweep")]
 SAMPLE = ("gemma3_text", "phi3")
 NAMES = [name for name in ARCHITECTURES if name.removesuffix("_text") in PACK_BY_MASKS and name != "gemma3n"]
-# These run as unpatched. JetMoE reads its routing on the host, so its capture fails.
-NOT_REPLAYED = ("dory", "gemma3n_text", "jetmoe", "qwen4", "qwen4_moe", "qwen4_exp")
+# These run as unpatched. JetMoE reads its routing on the host, and the allowlist refuses the audio tower of Phi-4.
+NOT_REPLAYED = ("dory", "gemma3n_text", "jetmoe", "phi4_multimodal", "qwen4", "qwen4_moe", "qwen4_exp")
 
 
 @pytest.mark.parametrize(
