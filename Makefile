@@ -21,7 +21,7 @@ test-slow: $(READY)
 
 # Every architecture, of which `make test` tries a sample, and a real checkpoint.
 sweep: $(READY)
-	$(BIN)/pytest -q -n $(WORKERS) tests/models -m sweep
+	$(BIN)/pytest -q -n $(WORKERS) tests/models tests/integrations/trl/test_other_vision_models.py -m sweep
 
 # The tests of video files, which `make test` skips where the system has no FFmpeg.
 test-videos: $(READY) .stacks/ffmpeg/lib

@@ -75,6 +75,16 @@ def qwen3_vl_large() -> Any:
     return config
 
 
+def gemma3() -> Any:
+    """Gemma-3-4B."""
+    text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
+    vision = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+    return transformers.Gemma3Config(
+        text_config={**text, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256},
+        vision_config={**vision, "image_size": 896, "patch_size": 14, "vision_use_head": False},
+    )
+
+
 def llama_large(layers: int) -> Any:
     """Llama-3.1-8B."""
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "vocab_size": 128256}

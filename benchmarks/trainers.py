@@ -90,7 +90,7 @@ def with_liger(model: Any) -> Iterator[None]:
 def lora(config: Any) -> tuple[Any, dict[str, Callable[[], Any]]]:
     gc.collect()
     torch.cuda.empty_cache()
-    model = models.with_lora(hub.bind(models.build(config)), exclude_modules=".*visual.*")
+    model = models.with_lora(hub.bind(models.build(config)), exclude_modules=".*(visual|vision_tower).*")
     peer = partial(with_liger, model.get_base_model())
     return model, {"stock": contextlib.nullcontext, "liger": peer, "rope_patch": patched}
 
@@ -112,6 +112,15 @@ def images(results: Results, rounds: int, parts: list[str]) -> None:
             "GRPO, 1,024 px, two micro-batches, with generation",
             race(build, {name: contenders[name] for name in pair}, 1, whole=True),
         )
+
+
+def gemma(results: Results, rounds: int) -> None:
+    processor = training.gemma3_processor(config := models.gemma3())
+    model, contenders = lora(config)
+    pair, side = {name: contenders[name] for name in ("stock", "rope_patch")}, config.vision_config.image_size
+    name, build = f"GRPO, Gemma-3-4B, {side} px, one micro-batch", partial(training.grpo, model, processor, side, 1)
+    results.add(name, race(build, pair, rounds))
+    results.add(f"{name}, with generation", race(partial(build, generates=150), pair, 1, whole=True))
 
 
 def text(results: Results, rounds: int) -> None:
@@ -154,13 +163,15 @@ def memory(results: Results) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    everything = ["grpo", "dpo", "generation", "sft", "groups", "turns", "memory"]
+    everything = ["grpo", "dpo", "generation", "gemma", "sft", "groups", "turns", "memory"]
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     results = Results("trainers", in_part=options.only != everything)
     if {"grpo", "dpo", "generation"}.intersection(options.only):
         images(results, options.rounds, options.only)
+    if "gemma" in options.only:
+        gemma(results, options.rounds)
     if "sft" in options.only:
         text(results, options.rounds)
     if "groups" in options.only:

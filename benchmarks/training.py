@@ -39,6 +39,18 @@ def with_tiny_processors_ids(config: Any) -> Any:
     return config
 
 
+def gemma3_processor(config: Any) -> Any:
+    """Gemma 3's real processor around the tiny tokenizer, whose image tokens the config is given."""
+    tokenizer, side = tiny_processor("llama", "left"), config.vision_config.image_size
+    tokens = {"boi_token": "<|vision_start|>", "image_token": "<|image_pad|>", "eoi_token": "<|vision_end|>"}
+    tokenizer._set_model_specific_special_tokens(tokens)
+    for name, token in tokens.items():
+        setattr(config, f"{name}_index", tokenizer.convert_tokens_to_ids(token))
+    template = tokenizer.chat_template.replace("".join(tokens.values()), tokens["boi_token"])
+    images = transformers.Gemma3ImageProcessor(size={"height": side, "width": side})
+    return transformers.Gemma3Processor(images, tokenizer, template, image_seq_length=config.mm_tokens_per_image)
+
+
 def _questions(count: int, side: int) -> list[dict[str, Any]]:
     """One byte is one token."""
     pictures = [Image.new("RGB", (side, side), (30 * index, 99, 200)) for index in range(count)]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from rope_patch._batch import items
 from rope_patch._batch.arguments import tokens_of
 from rope_patch._batch.host import Array, to_host
 from rope_patch._batch.media import (
@@ -54,17 +55,36 @@ def split_batch(batch: Mapping[str, Any], n: int) -> list[dict[str, Any]]:
     # Without this mask, spectrograms belong to another kind of model, which has one for each row.
     modalities = MODALITIES if batch.get(AUDIO.grids) is None else ALL_MODALITIES
     media_keys = {key for modality in modalities for key in modality.keys}
+    by_row = _rows_without_grids(batch)
+    media_keys.update(items.KEYS if by_row else ())
     parts = [
         {key: _slice_rows(key, value, rows, slice(start, end)) for key, value in batch.items() if key not in media_keys}
         for start, end in pairwise(edges)
     ]
+    for part, (start, end) in zip(parts, pairwise(edges), strict=True):
+        part.update(items.join([item for row in by_row[start:end] for item in row]))
     for modality in modalities:
-        if (grids := _checked_grids(batch, modality)) is None:
+        if (modality is IMAGE and by_row) or (grids := _checked_grids(batch, modality)) is None:
             continue
-        groups = [range(*items) for items in pairwise(_item_rows(batch, modality, grids).searchsorted(edges))]
+        groups = [range(*ends) for ends in pairwise(_item_rows(batch, modality, grids).searchsorted(edges))]
         for part, group, media in zip(parts, groups, take(batch, modality, grids, *groups), strict=True):
             part.update(media if group else {})
     return parts
+
+
+def _rows_without_grids(batch: Mapping[str, Any]) -> list[list[items.Item]]:
+    """Each row's images or tiles, if the pixels have an entry for each of those, as LLaVA's do. Otherwise no rows."""
+    pixels = batch.get(IMAGE.pixels)
+    if not isinstance(pixels, Tensor) or pixels.ndim < 3 or batch.get(IMAGE.grids) is not None:
+        return []
+    padded_rows = pixels.ndim == 5 and batch.get("pixel_attention_mask") is not None
+    (images,) = to_host([None if padded_rows else batch.get("num_images")])
+    if (by_row := items.by_row(batch, padded_rows, None, images)) is None or len(by_row) != len(tokens_of(batch)):
+        raise RopePatchError(
+            f"split_batch cannot tell which rows the {len(pixels)} entries of {IMAGE.pixels} belong to. Add num_images "
+            "to the batch, with the number of those entries for each row."
+        )
+    return by_row
 
 
 def _slice_rows(key: str, value: Any, rows: int, chosen: slice) -> Any:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from rope_patch._batch import record
+from rope_patch._batch import items, placeholders, record
 from rope_patch._batch.arguments import TYPES, Arguments, has_features, has_grids
-from rope_patch._batch.media import MODALITIES, SECONDS, take
+from rope_patch._batch.media import IMAGE, MODALITIES, SECONDS, take
 from rope_patch._batch.positions import media_positions
 from rope_patch._batch.slots import rows_by_counts
 from rope_patch._batch.split import split_batch
@@ -17,67 +17,59 @@ from rope_patch._check.result import Finding, Unchecked
 from rope_patch._check.samples import Sample
 from rope_patch._errors import RopePatchError
 from rope_patch._forward import context
-from rope_patch._forward.vision import batch_positions
-from rope_patch._models import all_families
+from rope_patch._forward.vision import adapted_model, batch_positions
+from rope_patch._models import adapters, all_families
+from rope_patch._models.adapters import MediaAdapter
 from rope_patch._models.rope_index_rules import RopeIndexRules
-
-# For each modality, the words in the names of its arguments. The first match counts.
-_WORDS = {"video": ("video",), "audio": ("audio", "input_features", "feature_attention"), "image": ("image", "pixel")}
 
 
 def assign(model: Any, arguments: Arguments, media: dict[str, Any], samples: list[Sample]) -> list[Finding]:
     """Add the media to the samples' arguments, and return notes. Raises if a known family's media do not fit."""
     media = {key: value for key, value in media.items() if not getattr(value, "ndim", 1) or len(value)}
+    joining, adapter = adapters.find(model)
+    if adapter is not None and adapter.mrope is None and "input_ids" in arguments and IMAGE.pixels in media:
+        media = _assign_by_adapter(joining, adapter, arguments, media, samples)
     with_grids = {key for kind in MODALITIES if kind.grids in media for key in (kind.pixels, kind.grids, SECONDS)}
-    tokens, notes = placeholders(model), []
+    tokens, notes = placeholders.tokens_in(model.config), []
     for module in model.modules() if has_grids(media) else ():
         if (rules := _rules_of(module)) is not None:
             notes = _assign_by_slots(module, rules, arguments, samples)
             break
     else:
         for sample in samples:
-            sample.slots = torch.isin(sample.ids, torch.tensor(list(tokens.values()), dtype=torch.long))
+            shown = sample.arguments["input_ids"][0].cpu() if "input_ids" in sample.arguments else sample.ids
+            sample.slots = torch.isin(shown, torch.tensor(list(tokens.values()), dtype=torch.long))
         if with_grids:
             _assign_by_grids({key: media[key] for key in with_grids & media.keys()}, samples, tokens)
     for key in media.keys() - with_grids:
-        _assign_by_counts(key, media[key], samples, tokens.get(_kind_of(key) or ""))
+        _assign_by_counts(key, media[key], samples, tokens.get(placeholders.modality_of(key) or ""))
     return notes
 
 
-def placeholders(model: Any) -> dict[str, int]:
-    keys = {kind: (f"{kind}_token_id", f"{kind}_token_index") for kind in _WORDS}
-    found = {
-        kind: getattr(model.config, key, None) for kind in keys for key in keys[kind] if hasattr(model.config, key)
-    }
-    return {kind: token for kind, token in found.items() if isinstance(token, int)}
-
-
 def without_features(model: Any, arguments: Arguments) -> Iterator[Finding]:
-    if (ids := arguments.get("input_ids")) is None:
-        return
-    given = {_kind_of(key) for key, value in arguments.items() if not key.endswith("_thw") and _holds_data(value)}
-    for kind, token in placeholders(model).items():
-        # What a policy writes after the prompt is text.
-        rows = (ids[:, : context.current().prompt_length] == token).any(1).nonzero()[:, 0].tolist()
-        # Some families mark a video's frames as images.
-        if (
-            rows
-            and kind not in given
-            and not (given - {None} and kind == "image")
-            and "mm_encoder_outputs" not in arguments
-        ):
-            yield Finding(
-                f"Row {rows[0]} has {kind} placeholders, but the batch has no {kind} data, so the model trains on the "
-                "placeholders alone. Have the collator pass on everything that the processor returns."
-            )
+    for kind, row in placeholders.unfilled(model.config, arguments, context.current().prompt_length):
+        yield Finding(
+            f"Row {row} has {kind} placeholders, but the batch has no {kind} data, so the model trains on the "
+            "placeholders alone. Have the collator pass on everything that the processor returns."
+        )
 
 
-def _holds_data(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() > 0
-
-
-def _kind_of(key: str) -> str | None:
-    return next((kind for kind, words in _WORDS.items() if any(word in key for word in words)), None)
+def _assign_by_adapter(
+    joining: Any, adapter: MediaAdapter, arguments: Arguments, media: dict[str, Any], samples: list[Sample]
+) -> dict[str, Any]:
+    """Use the forward pass's own token types and assignment, and return the media that are still to be assigned."""
+    inputs = adapted_model.read_inputs(joining, adapter, arguments)
+    for sample in samples:
+        sample.arguments.update({key: value[sample.row, sample.columns][None] for key, value in inputs.changes.items()})
+        if not adapted_model.embeds_placeholders(joining, adapter):
+            sample.ids = sample.arguments["input_ids"][0].cpu()
+    token = adapters.image_token(joining)
+    counts = np.array([int((sample.arguments["input_ids"] == token).sum()) for sample in samples])
+    if (by_sample := adapter.by_row(media, counts)) is None:
+        return media
+    for sample, own in zip(samples, by_sample, strict=True):
+        sample.arguments.update(items.join(own))
+    return {key: value for key, value in media.items() if key not in items.KEYS}
 
 
 def _rules_of(module: Any) -> RopeIndexRules | None:
@@ -105,8 +97,8 @@ def _assign_by_slots(model: Any, rules: RopeIndexRules, arguments: Arguments, sa
         for placed in batch.media:
             sample.slots |= torch.from_numpy(placed.slots[sample.row, columns])
             rows, starts = placed.item_starts()
-            if len(items := np.flatnonzero((rows == sample.row) & np.isin(starts, columns))):
-                own.update(take(arguments, placed.blocks.modality, placed.blocks.grids, items.tolist())[0])
+            if len(chosen := np.flatnonzero((rows == sample.row) & np.isin(starts, columns))):
+                own.update(take(arguments, placed.blocks.modality, placed.blocks.grids, chosen.tolist())[0])
         # Upstream would take a placeholder in the text for a slot. `scoring` gives it its embedding back.
         as_text = np.isin(shown, [scheme.token(modality) for modality in MODALITIES]) & ~sample.slots.numpy()
         ids = batch.on_device(torch.from_numpy(np.where(as_text, 0, shown))[None])

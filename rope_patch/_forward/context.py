@@ -28,6 +28,8 @@ class ForwardContext:
     label_shift: int = 1
     # Tokens from this column on were generated, so an image placeholder there may be plain text.
     prompt_length: int | None = None
+    # Unless the trainer has tools, whose results may put real images there.
+    tools_return_images: bool = False
     # Whether the plugin's own collator has packed the batch, and made its position ids.
     packed_by_plugin: bool = False
     # What a vision model has found out about this batch, for its tower and its text model.

@@ -57,5 +57,5 @@ def build_metadata(model: Any, arguments: Arguments, batch: Batch, flat: FlatBat
         backend = dense = DenseBackend(batch, arguments, layout, usage)
         is_needed = is_needed or dense.may_split_a_sample()
     # Attention follows a mask that the caller has built. Only linear attention then needs the boundaries.
-    is_needed = is_needed if has_plain_mask(arguments) else batch.packed
+    is_needed = is_needed if has_plain_mask(arguments) else batch.packed or layout is not None
     return AttentionMetadata(backend, linear, layout, usage) if is_needed else None

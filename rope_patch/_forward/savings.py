@@ -1,6 +1,5 @@
 """Decides whether a batch runs as one flat row, in which shared prefixes appear once and padding not at all."""
 
-from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -9,7 +8,6 @@ import torch
 
 from rope_patch._batch.arguments import Arguments, has_plain_mask, tokens_of
 from rope_patch._batch.host import Array, is_traced
-from rope_patch._batch.media import Modality
 from rope_patch._batch.record import Batch
 from rope_patch._batch.segments import Segments
 from rope_patch._forward import context, support
@@ -34,7 +32,10 @@ class FlatBatch(NamedTuple):
 def are_requested(arguments: Arguments) -> bool:
     if torch.compiler.is_compiling() or not context.current().savings:
         return False
-    return has_plain_mask(arguments) and releases.cache_of(arguments) is None and not is_traced(tokens_of(arguments))
+    # A caller's own mask may show a token anything. What a vision model's mask shows it is known.
+    media = context.current().media
+    is_known = has_plain_mask(arguments) or (media is not None and media.builds_masks and media.describes(arguments))
+    return is_known and releases.cache_of(arguments) is None and not is_traced(tokens_of(arguments))
 
 
 def allowed(text_model: Any) -> frozenset[str]:
@@ -66,8 +67,12 @@ def estimated_cost(text_model: Any, computed: int, padded: int) -> float:
     return (1 - in_rows) * computed + in_rows * padded
 
 
-def plan(model: Any, arguments: Arguments, batch: Batch, same_as: Mapping[Modality, Array]) -> FlatBatch | None:
-    """The flat layout for this call of a text model, or None for the unoptimised path."""
+def plan(model: Any, arguments: Arguments, batch: Batch, contents: Array | None) -> FlatBatch | None:
+    """The flat layout for this call of a text model, or None for the unoptimised path.
+
+    Args:
+        contents: ``[rows, length]``. Tells apart tokens whose ids are equal, such as the placeholders of two images.
+    """
     if not batch.is_on_host or (batch.attention_mask is not None and not batch.attention_mask.any()):
         return None
     given, current = batch.rows * batch.length, context.current()
@@ -100,7 +105,8 @@ def plan(model: Any, arguments: Arguments, batch: Batch, same_as: Mapping[Modali
     padding = 0 if batch.attention_mask is None or keeps_padding else given - int(batch.attention_mask.sum())
     flat = None
     if SHARED_PREFIXES in names or padding or (names and context.current().always_flatten):
-        flat = _flatten(batch, _identities(batch, same_as) if SHARED_PREFIXES in names else None, keeps_padding, model)
+        identities = _identities(batch, contents) if SHARED_PREFIXES in names else None
+        flat = _flatten(batch, identities, keeps_padding, model)
     saved = 0 if flat is None else given - flat.layout.shape[1]
     for name in names:
         own = 0 if flat is None else padding if name == DROPPED_PADDING else saved - padding
@@ -117,7 +123,7 @@ def _count_tokens(given: int, saved: int) -> None:
 def _shares_too_little(model: Any, batch: Batch) -> bool:
     if not batch.comparable or batch.media:
         return not (batch.media or context.current().always_flatten)
-    return _flatten(batch, _identities(batch, {}), True, model) is None
+    return _flatten(batch, _identities(batch, None), True, model) is None
 
 
 def why_padding_moves_positions(model: Any) -> str | None:
@@ -132,7 +138,7 @@ def _unsupported_call(model: Any, arguments: Arguments, batch: Batch) -> str | N
         return "the position ids do not mark clear sample boundaries. Pass cu_seq_lens_q, or leave them out."
     if arguments.get("output_attentions") or model.config.output_attentions:
         return "output_attentions=True needs the original rows. Turn it off for training."
-    if not backbones.attends_causally(model, arguments):
+    if has_plain_mask(arguments) and not backbones.attends_causally(model, arguments):
         return "the model's attention is not causal, so a prefix depends on what follows it."
     restarts = ("linear_attention_packing", origin(type(model).forward)) in engine.active
     if backbones.has_linear_attention(model) and not restarts:
@@ -156,17 +162,15 @@ def _why_padding_is_scored(batch: Batch) -> str | None:
     return f"the loss may read the output at a padding token, as after left padding. {advice}" if is_read else None
 
 
-def _identities(batch: Batch, same_as: Mapping[Modality, Array]) -> Array:
-    """For each token: its id, its position, and the first image or video whose pixels equal those of its own."""
+def _identities(batch: Batch, contents: Array | None) -> Array:
+    """For each token: its id, its position, and its contents."""
     assert batch.tokens is not None
     identities = np.zeros((batch.rows, batch.length, 3), np.float64)
     identities[..., 0] = batch.tokens.ids
     # M-RoPE positions follow from the earlier tokens, whichever columns those are in.
     if batch.positions is not None or not batch.media:
         identities[..., 1] = np.arange(batch.length) if batch.positions is None else batch.positions.numpy()
-    for placed in batch.media:
-        items = same_as.get(placed.blocks.modality, np.arange(len(placed.blocks.grids)))
-        identities[placed.slots, 2] = 1 + items[placed.blocks.items].repeat(placed.blocks.sizes)
+    identities[..., 2] = 0 if contents is None else contents
     return identities.reshape(-1, 3)
 
 

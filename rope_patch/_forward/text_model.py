@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rope_patch._batch import record
 from rope_patch._batch.arguments import Arguments, has_plain_mask, tokens_of
-from rope_patch._batch.host import is_traced
+from rope_patch._batch.host import Array, is_traced
 from rope_patch._batch.record import Batch
 from rope_patch._errors import RopePatchError
 from rope_patch._forward import context, savings
@@ -41,7 +41,7 @@ def wrap_forward(ledger: Ledger, original: Function) -> Function:
         arguments, run = bind(args, kwargs), functools.partial(original, model)
         if not (_is_worth_reading(model, arguments, ledger) and hooks_are_in_place()):
             return _guard_backward(model, run(*args, **kwargs), used_metadata=False)
-        batch, same_as = read_batch(arguments)
+        batch, contents = read_batch(arguments)
         output = metadata = None
         while output is None:
             is_distrusted = batch.is_on_host and model in ignore_metadata
@@ -49,7 +49,7 @@ def wrap_forward(ledger: Ledger, original: Function) -> Function:
                 output = run_unpacked(model, run, arguments, batch)
                 break
             may_save = not is_distrusted and savings.are_requested(arguments)
-            flat = savings.plan(model, arguments, batch, same_as) if may_save else None
+            flat = savings.plan(model, arguments, batch, contents) if may_save else None
             if (metadata := build_metadata(model, arguments, batch, flat)) is None:
                 output = run(*args, **kwargs)
             elif (output := _verify(model, run(**_with_metadata(arguments, batch, metadata)), metadata)) is None:
@@ -76,12 +76,12 @@ def has_known_attention(model: Any) -> bool:
     return implementation in ("sdpa", "eager", "flex_attention") or "flash" in implementation
 
 
-def read_batch(arguments: Arguments) -> tuple[Batch, Any]:
-    """The batch, and which of its images are equal. A vision model has synced both to the host already."""
+def read_batch(arguments: Arguments) -> tuple[Batch, Array | None]:
+    """The batch, and which of its placeholders hold equal images. Only the vision model above can know that."""
     media = None if torch.compiler.is_compiling() else context.current().media
     if media is not None and media.describes(arguments):
-        return media.batch, media.same_as
-    return record.read(arguments, releases.past_length(arguments)), {}
+        return media.read(arguments)
+    return record.read(arguments, releases.past_length(arguments)), None
 
 
 def _is_worth_reading(model: Any, arguments: Arguments, ledger: Ledger) -> bool:
@@ -104,7 +104,8 @@ def _is_worth_reading(model: Any, arguments: Arguments, ledger: Ledger) -> bool:
     may_be_packed, traced = has_boundaries or arguments.get("position_ids") is not None, is_traced(tokens)
     if not has_plain_mask(arguments):
         # Attention follows the caller's mask. Linear attention cannot, and still needs the boundaries.
-        return may_be_packed and cache is None and backbones.has_linear_attention(model)
+        needs_boundaries = may_be_packed and cache is None and backbones.has_linear_attention(model)
+        return needs_boundaries or savings.are_requested(arguments)
     # With a cache, cu_seq_lens describe the cached keys as well, so the caller is steering the kernel.
     if "flash" in implementation and cache is not None and (traced or (has_boundaries and cache.get_seq_length() > 0)):
         return False
@@ -129,6 +130,8 @@ def _with_metadata(arguments: Arguments, batch: Batch, metadata: AttentionMetada
             inputs["position_ids"] = torch.arange(batch.length, device=batch.device)[None]
     if metadata.layout is not None:
         inputs = {**metadata.layout.gather_arguments(inputs), "use_cache": False}
+        # Gemma 4 would cut the flat row to these columns. The head cuts the original rows to them anyway.
+        inputs.pop("logits_to_keep", None)
     mask = metadata if has_plain_mask(arguments) else metadata.backend.attention_mask
     return {**inputs, "attention_mask": mask, KEYWORD: metadata}
 

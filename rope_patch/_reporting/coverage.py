@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from rope_patch._forward.text_model import packs_by_masks
-from rope_patch._models import Family, all_families, backbones, third_party
-from rope_patch._patching import origin
+from rope_patch._models import Family, adapters, all_families, backbones, third_party
+from rope_patch._patching import origin, parameter_names
 from rope_patch._patching.engine import engine
 from rope_patch._reporting import notices
 from rope_patch._reporting.report import Coverage
@@ -40,14 +40,19 @@ def of(model: torch.nn.Module) -> Coverage:
         return Coverage(name, (), _LEFT, ("it holds no causal text model of transformers, so nothing is patched",))
     if not is_wanted(texts[0]):
         return Coverage(name, (), _LEFT, ("its family is not named in families=",))
-    covered = [] if (packing := _packing(texts[0])) == _LEFT else ["packed samples"]
-    joining = [_family_of(part) for part in backbones.around_the_layers(model) if hasattr(type(part), "get_rope_index")]
+    part, adapter = adapters.find(model)
+    builds_masks = adapter is not None and adapter.bidirectional is not None
+    covered = [] if (packing := _packing(texts[0], builds_masks)) == _LEFT else ["packed samples"]
+    joining = [_family_of(own) for own in backbones.around_the_layers(model) if hasattr(type(own), "get_rope_index")]
     if any(family and _is_active("multimodal_positions", family) for family in joining):
         covered.append("the positions and placeholders of images and videos")
     elif joining and "multimodal_positions" not in engine.settings.skip:
         gaps.append("the positions of its images and videos are transformers' own, and are not checked")
-    elif not joining and {"vision_config", "audio_config"} & getattr(outermost.config, "sub_configs", {}).keys():
-        gaps.append("its images and audio are left to transformers and TRL, so lost or misplaced media go unnoticed")
+    elif adapter is not None and adapters.is_patched(type(part)):
+        covered.append("the placeholders and token types of images")
+        gaps += _gaps_of(part, adapter)
+    elif not joining and _takes_media(outermost):
+        gaps.append("its images and audio are left to transformers, so they are not packed, shared or checked")
     if any(family.rotary and _is_active("config_frequencies", family) for family in families):
         covered.append("rotary frequencies and long context")
     rotaries = ("Rotary" in type(module).__name__ for text in texts for module in text.modules())
@@ -92,12 +97,30 @@ def say_if_compiled_without_packing(model_class: Any) -> None:
 say_if_compiled_without_packing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def has_our_positions(module: Any) -> bool:
+    return hasattr(getattr(type(module), "get_rope_index", None), "_rope_patch_site")
+
+
 def _is_active(patch: str, family: Family) -> bool:
     return (patch, family.module) in engine.active
 
 
-def _packing(text_model: Any) -> str:
-    if packs_by_masks(text_model):
+def _takes_media(model: Any) -> bool:
+    towers = {"vision_config", "audio_config", "vq_config"} & getattr(model.config, "sub_configs", {}).keys()
+    return bool(towers) or hasattr(model.base_model, "get_image_features")
+
+
+def _gaps_of(joining: Any, adapter: adapters.MediaAdapter) -> list[str]:
+    gaps = []
+    if others := sorted({"pixel_values_videos", "input_features"}.intersection(parameter_names(type(joining).forward))):
+        gaps.append(f"TRL's trainers may not pass on its {' and '.join(others)}, and training then stops with an error")
+    if adapter.bidirectional == "prefix":
+        gaps.append("its processor needs an image in every call, so DPO, KTO and text-only rows stop with its error")
+    return gaps
+
+
+def _packing(text_model: Any, builds_masks: bool) -> str:
+    if packs_by_masks(text_model) and not builds_masks:
         return "kept apart in their row"
     if ("packing", "transformers.modeling_utils") not in engine.active:
         return _LEFT

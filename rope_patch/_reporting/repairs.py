@@ -15,6 +15,7 @@ class Repair(NamedTuple):
 
 
 _POSITIONS, _PACKING, _TABLE = ("multimodal_positions",), ("packing",), ("unsloth_rotary_table",)
+_ADAPTERS = ("vision_adapters",)
 
 REPAIRS = {
     "token_types": Repair(_POSITIONS, "drifted-token-types missing-token-types"),
@@ -50,6 +51,11 @@ REPAIRS = {
     "videos": Repair(("trl_vision",), "trained-without-pixels", outside_forward=True),
     "reference_scaling": Repair(("trainer_scaling",), "reference-without-scaling", outside_forward=True),
     "vllm_scaling": Repair(("trainer_scaling",), "reference-without-scaling", outside_forward=True),
+    "written_placeholders": Repair(_ADAPTERS, "placeholder-in-completion"),
+    "bidirectional_images": Repair(_ADAPTERS, "bidirectional-spans"),
+    "answer_in_prefix": Repair(_ADAPTERS, "bidirectional-spans"),
+    "padded_prompts": Repair(("trl_vision",), outside_forward=True),
+    "empty_pixels": Repair(_ADAPTERS, "rows-without-images"),
     "images_and_videos": Repair(_POSITIONS),
     "repeated_media": Repair(_POSITIONS),
     "audio_in_video": Repair(_POSITIONS),

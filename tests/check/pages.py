@@ -7,6 +7,9 @@ IN_UNSLOTH = (
     "unsloth-short-rotary-table",
 )  # fmt: skip
 
+# Its cases are in tests/forward/vision/test_adapters.py.
+WITH_ADAPTERS = ("bidirectional-spans",)
+
 # Why each is no fault of a model's forward pass over a batch.
 NOT_IN_THE_FORWARD = {
     "chunked-prefill": "generate cuts the prompt",

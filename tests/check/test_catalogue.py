@@ -10,7 +10,7 @@ import torch
 import rope_patch
 from rope_patch.testing._processors import IMAGE
 from tests.check.batches import in_rows, packed, words
-from tests.check.pages import IN_UNSLOTH, NOT_IN_THE_FORWARD
+from tests.check.pages import IN_UNSLOTH, NOT_IN_THE_FORWARD, WITH_ADAPTERS
 from tests.forward.kernels import use_flash
 from tests.forward.vision.reference import Sample, collate, model_of, types_of
 from tests.support import catalogue
@@ -181,6 +181,11 @@ def trained_without_pixels():
     return model.train(), {key: value for key, value in batch.items() if "video" not in key}
 
 
+def placeholders_without_media():
+    model, batch = with_images("qwen3_vl")
+    return model.train(), without(without(batch, "pixel_values"), "image_grid_thw")
+
+
 def page_of(case):
     return case.__name__.replace("_", "-")
 
@@ -213,6 +218,7 @@ BEYOND_REPAIR = {
     truncation_cuts_image: ("The batch is malformed", "max_length"),
     pixels_split_evenly: ("The batch is malformed", "split_batch"),
     trained_without_pixels: ("has video placeholders, but the batch has no video data",),
+    placeholders_without_media: ("has image placeholders, but the batch has no image data",),
 }
 PAGES = {page.folder.name: page for page in catalogue.pages()}
 # Transformers 4 reads its rope_deltas only in calls that continue a cache.
@@ -220,7 +226,8 @@ HERE = [name for name in CASES if STACK in PAGES[name].stacks and (STACK, name) 
 
 
 def test_every_page_has_a_case_or_a_reason_for_none():
-    assert sorted([*CASES, *map(page_of, BEYOND_REPAIR), *IN_UNSLOTH, *NOT_IN_THE_FORWARD]) == sorted(PAGES)
+    elsewhere = [*IN_UNSLOTH, *WITH_ADAPTERS, *NOT_IN_THE_FORWARD]
+    assert sorted([*CASES, *map(page_of, BEYOND_REPAIR), *elsewhere]) == sorted(PAGES)
 
 
 @pytest.mark.parametrize(

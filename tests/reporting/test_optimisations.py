@@ -60,13 +60,13 @@ def test_a_trainer_that_saves_nothing_says_so(tmp_path):
     assert str(rope_patch.status()).count("shared_prefixes") == 1 and "off, because" in said_of("shared_prefixes")
 
 
-def test_llava_is_told_what_is_not_covered_and_why_it_shares_nothing():
+def test_a_model_without_its_adapter_is_told_what_is_not_covered_and_why_it_shares_nothing():
     vision = transformers.CLIPVisionConfig(
         hidden_size=8, intermediate_size=8, num_attention_heads=1, num_hidden_layers=2
     )
     config = transformers.LlavaConfig(vision_config=vision, text_config=tiny_model("llama").config)
     model = transformers.LlavaForConditionalGeneration(config).to(DEVICE)
-    coverage = rope_patch.apply(model).model
+    coverage = rope_patch.apply(model, skip=["vision_adapters"]).model
     assert coverage.covered == ("packed samples", "rotary frequencies and long context")
     assert "its images and audio are left to transformers" in coverage.not_covered[0]
     tokens_run(lambda: model(input_ids=torch.arange(20, device=DEVICE).repeat(4, 1), use_cache=False))

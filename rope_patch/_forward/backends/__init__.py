@@ -48,7 +48,7 @@ class AttentionBackend:
         self.has_position_ids = arguments.get("position_ids") is not None
         # A mask such as 1 1 2 2 0 marks samples. Transformers' builders need zeros and ones.
         mask: Any = arguments.get("attention_mask")
-        self.attention_mask = (mask != 0).long() if batch.mask_marks_samples else mask
+        self.attention_mask = (mask != 0).long() if batch.mask_marks_samples and self.mask_is_plain else mask
         # Whether the masks are exactly those that unpatched transformers would have built.
         self.masks_are_unpatched = False
 

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rope_patch._batch import items
 from rope_patch._batch.arguments import Arguments, tokens_of
-from rope_patch._batch.host import Array, to_host
-from rope_patch._batch.media import AUDIO, Modality
+from rope_patch._batch.host import Array
+from rope_patch._batch.media import AUDIO, IMAGE, Modality
 from rope_patch._batch.record import Batch
 from rope_patch._patching.views import View
 
@@ -25,12 +26,23 @@ class MediaBatch(NamedTuple):
     grids: list[tuple[Any, Array]]
     # For each image or video, the first that equals it.
     same_as: dict[Modality, Array]
+    builds_masks: bool = False
 
     def describes(self, arguments: Arguments) -> bool:
         """False if a hook has put other tensors in their place on the way down."""
         same_mask = self.attention_mask is arguments.get("attention_mask")
         same_shape = tokens_of(arguments).shape[:2] == (self.batch.rows, self.batch.length)
         return same_mask and same_shape and self.position_ids is arguments.get("position_ids")
+
+    def read(self, arguments: Arguments) -> tuple[Batch, Array | None]:
+        """The batch, and for each placeholder a number that only equal images or videos share."""
+        if not self.batch.comparable:
+            return self.batch, None
+        contents = np.zeros((self.batch.rows, self.batch.length), np.int64)
+        for placed in self.batch.media:
+            firsts = self.same_as.get(placed.blocks.modality, np.arange(len(placed.blocks.grids)))
+            contents[placed.slots] = 1 + firsts[placed.blocks.items].repeat(placed.blocks.sizes)
+        return self.batch, contents
 
 
 def find_equals(arguments: Arguments, batch: Batch) -> dict[Modality, Array]:
@@ -61,18 +73,9 @@ def find_equals(arguments: Arguments, batch: Batch) -> dict[Modality, Array]:
 
 def first_equals(pixels: Tensor, grids: Array, intervals: Array | None = None) -> Array:
     """For each grid, the first with the same shape, pixels and time between frames."""
-    patches = grids.prod(1)
-    sums = np.split(to_host([pixels.sum(1)])[0], patches.cumsum()[:-1])
-    times = np.zeros(len(patches)) if intervals is None else intervals
-    seen: dict[Any, int] = {}
-    keys = ((*grid, time, total.tobytes()) for grid, time, total in zip(grids.tolist(), times, sums, strict=True))
-    firsts = np.array([seen.setdefault(key, item) for item, key in enumerate(keys)])
-    # Equal sums only name the candidates.
-    if (copies := np.flatnonzero(firsts != np.arange(len(firsts)))).size:
-        pieces = pixels.split(patches.tolist())
-        (equal,) = to_host([[(pieces[item] == pieces[firsts[item]]).all() for item in copies]])
-        firsts[copies[~equal]] = copies[~equal]
-    return firsts
+    times = np.zeros(len(grids)) if intervals is None else intervals
+    pieces = [{IMAGE.pixels: piece} for piece in pixels.split(grids.prod(1).tolist())]
+    return items.first_equals(pieces, [(*grid, time) for grid, time in zip(grids.tolist(), times, strict=True)])
 
 
 class TowerForEquals(View):
@@ -112,3 +115,22 @@ def repeat_features(value: Any, sizes: list[Array], order: Array) -> Any:
         pieces = value.split(own.tolist())
         value = torch.cat([pieces[item] for item in order])
     return value
+
+
+class FeaturesNotByItem(Exception):
+    """This release returns the features of all images as one run of tokens, as Gemma 4 does in transformers 5.5."""
+
+
+def repeat_items(output: Any, order: Array) -> tuple[Any, list[int]]:
+    """Turn `get_image_features`'s output for the distinct items into that for all, and count each item's tokens."""
+    # Before transformers 5, the output is the features themselves.
+    features = getattr(output, "pooler_output", output)
+    if len(features) != order.max() + 1 or features[0].ndim < 2:
+        raise FeaturesNotByItem
+    repeated = [features[index] for index in order]
+    sizes = [part.shape[:-1].numel() for part in repeated]
+    features = torch.stack(repeated) if isinstance(features, Tensor) else type(features)(repeated)
+    if not hasattr(output, "pooler_output"):
+        return features, sizes
+    output.pooler_output = features
+    return output, sizes

@@ -1,14 +1,23 @@
 """Catches a call that has the placeholders of an image, a video or an audio, and nothing to put in them."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
+from rope_patch._batch import placeholders
 from rope_patch._batch.arguments import TYPES, Arguments, has_features, has_media, has_mrope_ids
 from rope_patch._batch.host import is_traced
 from rope_patch._batch.media import Scheme
 from rope_patch._batch.record import Batch
 from rope_patch._batch.slots import marked_run
 from rope_patch._errors import RopePatchError
+from rope_patch._forward import context
+from rope_patch._models import releases
+from rope_patch._patching.engine import engine
 from rope_patch._reporting import notices
+
+NAME = "missing_media"
 
 
 def is_free_to_check(arguments: Arguments) -> bool:
@@ -17,7 +26,7 @@ def is_free_to_check(arguments: Arguments) -> bool:
     if ids is None or is_traced(ids) or ids.shape[1] == 1 or has_media(arguments):
         return False
     read = [arguments.get(key) for key in ("attention_mask", "position_ids", "cu_seq_lens_q")]
-    return ids.is_cpu or any(isinstance(each, Tensor) and each.device == ids.device for each in read)
+    return ids.is_cpu or any(isinstance(value, Tensor) and value.device == ids.device for value in read)
 
 
 def check(arguments: Arguments, batch: Batch, scheme: Scheme, training: bool) -> None:
@@ -38,3 +47,22 @@ def check(arguments: Arguments, batch: Batch, scheme: Scheme, training: bool) ->
         if training:
             raise RopePatchError(f"Row {row} has {problem}")
         notices.say_once("lost_pixels", f"row {row} has {problem}")
+
+
+def applies_to(model: Any) -> bool:
+    is_training = model.training and torch.is_grad_enabled() and bool(getattr(model.config, "sub_configs", None))
+    return is_training and (NAME, "transformers.modeling_utils") in engine.active
+
+
+def check_any_model(model: Any, arguments: Arguments) -> None:
+    """For a model whose markers are not known. Costs a host sync for each modality that the training batch lacks."""
+    ids = arguments.get("input_ids")
+    if not isinstance(ids, Tensor) or is_traced(ids) or releases.past_length(arguments):
+        return
+    for kind, row in placeholders.unfilled(model.config, arguments, context.current().prompt_length):
+        raise RopePatchError(
+            f"Row {row} has {kind} placeholders, but the call has no {kind} data, so the model would "
+            f"train without it. Give the processor the {kind}, and have the collator pass on everything that it "
+            "returns. TRL's trainers take images from a column named 'images'. If the placeholders are meant as text, "
+            f'call rope_patch.apply(skip=["{NAME}"]).'
+        )

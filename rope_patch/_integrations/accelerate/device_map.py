@@ -16,7 +16,11 @@ _KEPT = "_old_forward"
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     for name in family.class_names():
         if hasattr(module, name):
-            ledger.replace(getattr(module, name), _KEPT, property(_current, _keep, _forget))
+            reach_hooked(getattr(module, name), ledger)
+
+
+def reach_hooked(module_class: type, ledger: Ledger) -> None:
+    ledger.replace(module_class, _KEPT, property(_current, _keep, _forget))
 
 
 def _current(layer: Any) -> Any:

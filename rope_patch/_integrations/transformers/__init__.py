@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterator
 from functools import partial
 
 from rope_patch._forward.context import DROPPED_PADDING, SHARED_PREFIXES
+from rope_patch._forward.vision import lost_pixels
 from rope_patch._generation import guards, position_history, recurrent_cache
 from rope_patch._integrations.transformers import architectures, generation, linear_attention, text_model, trainer
 from rope_patch._integrations.transformers.rotary import functions, fusion
-from rope_patch._integrations.transformers.vision import indices, model, processor, tower
+from rope_patch._integrations.transformers.vision import adapted, indices, model, processor, tower
 from rope_patch._models import Family, trial, with_vision
 from rope_patch._patching import Function, Patch
 from rope_patch._rotary import config_keys, embedding
@@ -55,6 +56,8 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
                 )
     yield Patch("other_architectures", _ALL_MODELS, architectures.install)
     yield Patch("packing", _ALL_MODELS, None, requires=("other_architectures",))
+    yield Patch(adapted.NAME, _ALL_MODELS, adapted.install, requires=("other_architectures",))
+    yield Patch(lost_pixels.NAME, _ALL_MODELS, None, requires=("other_architectures",))
     yield Patch("other_architectures", "peft.tuners.tuners_utils", architectures.install_for_peft)
     yield Patch("config_keys", "transformers.configuration_utils", config_keys.install)
     yield Patch("linear_attention_packing", "transformers.cache_utils", recurrent_cache.install)

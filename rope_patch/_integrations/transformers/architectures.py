@@ -13,9 +13,11 @@ import torch
 from rope_patch._batch.arguments import Arguments, has_plain_mask, tokens_of
 from rope_patch._forward import context, fallback, text_model
 from rope_patch._forward.backends.unpacked import run_unpacked
+from rope_patch._forward.vision import lost_pixels
 from rope_patch._integrations.transformers.rotary.functions import LATENT, TEXT
-from rope_patch._models import FOUND, PACK_BY_MASKS, PROVED, Family, all_families, backbones, modeling
-from rope_patch._patching import Function, Ledger, require
+from rope_patch._integrations.transformers.vision import adapted
+from rope_patch._models import FOUND, PACK_BY_MASKS, PROVED, Family, adapters, all_families, backbones, modeling
+from rope_patch._patching import Function, Ledger, origin, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Site
 from rope_patch._reporting import coverage, optimisations
@@ -45,6 +47,7 @@ def register_all(model: torch.nn.Module) -> None:
     if ("other_architectures", "transformers.modeling_utils") in engine.active:
         for backbone in backbones.inside(model):
             _register(backbone)
+        adapted.register(adapters.find(model)[0])
 
 
 def _registering_when_built(original: Function) -> Function:
@@ -54,6 +57,7 @@ def _registering_when_built(original: Function) -> Function:
         result = original(model, *args, **kwargs)
         if backbones.is_backbone(model):
             _register(model)
+        adapted.register(model)
         return result
 
     return post_init
@@ -85,7 +89,22 @@ def _outermost_call(model: Any, arguments: Arguments) -> AbstractContextManager[
         _is_text_model[model] = backbones.is_causal(model, model)
         register_all(model)
         coverage.say_what_is_missing(model)
+    if lost_pixels.applies_to(model) and not _is_checked_further_in(model) and coverage.is_wanted(model):
+        lost_pixels.check_any_model(model, arguments)
     return context.updated(model=model, arguments=arguments, **context.labels_in(arguments))
+
+
+def _is_checked_further_in(model: Any) -> bool:
+    """A model with an adapter looks for missing media once hooks have run, and a subclass may supply them itself."""
+    parts = list(filter(backbones.is_model, (model, *model.children())))
+    # In GRPO, the plugin's own hook brings each row's media.
+    if any(origin(hook).startswith("rope_patch.") for part in parts for hook in part._forward_pre_hooks.values()):
+        return True
+    is_subclass = type(model) is not backbones.own_class(model) and "forward" in vars(type(model))
+    return is_subclass or any(
+        coverage.has_our_positions(part) or (adapters.adapter_of(part) and adapters.is_patched(type(part)))
+        for part in parts
+    )
 
 
 def _needs_the_fallback(model: Any, arguments: Arguments) -> bool:

@@ -9,8 +9,9 @@ from typing import Any
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations.transformers.vision import processor
 from rope_patch._integrations.trl import packing, rows, scan, videos
-from rope_patch._integrations.trl.models import replaced_by_unsloth
+from rope_patch._integrations.trl.models import replaced_by_unsloth, takes_only_images
 from rope_patch._models import FAMILIES, with_vision
+from rope_patch._models.adapters import ADAPTERS
 from rope_patch._patching import Function, Ledger, argument_binder, require
 from rope_patch._patching.engine import engine
 from rope_patch._reporting import notices
@@ -48,13 +49,27 @@ def keep_media_columns(original: Function) -> Function:
     return set_columns
 
 
+def gets_its_media(own: Any, examples: list[dict[str, Any]]) -> bool:
+    """Whether the plugin gathers these rows' media. Outside the M-RoPE families, rows with videos are left to TRL."""
+    if processor.is_patched(own):
+        return True
+    return takes_only_images(own) and not any("video" in rows.kinds_in(example) for example in examples)
+
+
 def _collate_with_media(original: Function) -> Function:
     def collate(self: Any, examples: list[dict[str, Any]]) -> Any:
-        if not processor.is_patched(self.processor):
+        if not gets_its_media(self.processor, examples):
             return original(self, examples)
         normal = rows.normalise([rows.as_read_by(self, example) for example in examples])
         with processor.supplying(self.processor, videos.decode(self.processor, normal)):
-            return original(self, [{key: row[key] for key in row if key != "image"} for row in normal])
+            batch = original(self, [{key: row[key] for key in row if key != "image"} for row in normal])
+        # The Idefics3 processor of transformers 5.5 drops the text-only rows at the end of a batch.
+        if len(batch.get("input_ids", examples)) < len(examples):
+            raise RopePatchError(
+                f"{type(self.processor).__name__} returned {len(batch['input_ids'])} rows for {len(examples)} samples. "
+                "Upgrade transformers, or take the rows with no image out of the dataset."
+            )
+        return batch
 
     return collate
 
@@ -65,11 +80,12 @@ def _init_for_media(name: str, has_collator: bool, original: Function) -> Functi
     def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
         given = bind(args, kwargs)
         dataset, settings = given.get("train_dataset"), given.get("args")
-        first: rows.Row = next(iter(given["train_dataset"]), {}) if _is_left_to_trl(given) else {}
+        kinds = _kinds_to_gather(given, has_collator)
+        first: rows.Row = next(iter(given["train_dataset"]), {}) if kinds else {}
         noticed = "image" in first or "images" in first
         # Token ids and a formatting function both say that the user has made the samples' text.
         is_text = not first or "input_ids" in first or given.get("formatting_func") is not None
-        if not (noticed and has_collator) and (is_text or not scan.holds([dataset, given.get("eval_dataset")])):
+        if not (noticed and has_collator) and (is_text or not scan.holds([dataset, given.get("eval_dataset")], kinds)):
             return original(self, *args, **kwargs)
         if not has_collator:
             raise RopePatchError(
@@ -77,7 +93,8 @@ def _init_for_media(name: str, has_collator: bool, original: Function) -> Functi
                 "Upgrade TRL: 1.15 takes both."
             )
         if not noticed:
-            message = f"{name} looks for media only in an image column. It now takes videos, and those in messages."
+            also = "videos, and those in messages" if "video" in kinds else "images in messages too"
+            message = f"{name} looks for media only in an image column. It now takes {also}."
             notices.repaired("unseen_media", message)
             given["train_dataset"] = _outline(dataset, first)
         flat = name == "SFTTrainer" and packing.is_asked_for(settings)
@@ -91,12 +108,14 @@ def _init_for_media(name: str, has_collator: bool, original: Function) -> Functi
     return init
 
 
-def _is_left_to_trl(given: Mapping[str, Any]) -> bool:
-    """Whether TRL's own collator would get these rows, with a processor of a known family."""
+def _kinds_to_gather(given: Mapping[str, Any], has_collator: bool) -> tuple[str, ...]:
+    """The kinds of media that the plugin gives to TRL's own collator, if that is the one to get these rows."""
     if given.get("train_dataset") is None or given.get("data_collator") is not None:
-        return False
-    if given.get("processing_class") is not None:
-        return processor.is_patched(given["processing_class"])
+        return ()
+    # The older DPOTrainer has no such collator, and takes the images of models like LLaVA in its own way.
+    images = ("image",) if has_collator else ()
+    if (own := given.get("processing_class")) is not None:
+        return rows.KINDS if processor.is_patched(own) else images if takes_only_images(own) else ()
     if isinstance(model := given.get("model"), str):
         from transformers import PretrainedConfig
 
@@ -107,7 +126,9 @@ def _is_left_to_trl(given: Mapping[str, Any]) -> bool:
     served = with_vision(
         family for family in FAMILIES.values() if family.name in (engine.settings.families or FAMILIES)
     )
-    return model_type in served and "vision_processor" not in engine.settings.skip
+    if model_type in served:
+        return () if "vision_processor" in engine.settings.skip else rows.KINDS
+    return images if model_type in ADAPTERS and engine.settings.families is None else ()
 
 
 def _outline(dataset: Any, first: Mapping[str, Any]) -> Any:

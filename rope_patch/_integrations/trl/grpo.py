@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
+from rope_patch._batch import items
 from rope_patch._batch.arguments import TYPES
 from rope_patch._batch.media import SECONDS, VIDEO
 from rope_patch._errors import RopePatchError
 from rope_patch._forward import context
 from rope_patch._integrations.transformers.vision import processor
-from rope_patch._integrations.trl import rows, scan, videos
-from rope_patch._integrations.trl.collators import keep_media_columns
-from rope_patch._integrations.trl.models import has_our_positions, multimodal_model
+from rope_patch._integrations.trl import row_images, rows, scan, videos
+from rope_patch._integrations.trl.collators import gets_its_media, keep_media_columns
+from rope_patch._integrations.trl.models import adapter_of, has_our_positions, multimodal_model
 from rope_patch._patching import Ledger, NotNeeded, argument_binder, parameter_names, require
 from rope_patch._patching.ledger import Function
 
@@ -44,7 +45,9 @@ def install(name: str, module: ModuleType, ledger: Ledger) -> None:
     for method, build in wrappers.items():
         require(trainer, method)
         ledger.wrap(trainer, method, build)
-    ledger.around(trainer, "compute_loss", lambda _, given: _scoring(given["inputs"].get(ROW_VIDEOS)), "inputs")
+    ledger.around(trainer, "compute_loss", _scoring_its_media, "inputs")
+    if hasattr(trainer, "_tokenize_prompts"):
+        ledger.wrap(trainer, "_tokenize_prompts", row_images.tokenizing_for_other_processors)
     # Older releases compute Liger's loss from here.
     if hasattr(trainer, "_get_last_hidden_state"):
         ledger.wrap(trainer, "_get_last_hidden_state", score_completions_as_text)
@@ -71,7 +74,7 @@ def _cannot_carry_videos(trainer: Any) -> RopePatchError | None:
 
 def _generate_with_media(original: Function) -> Function:
     def generate_and_score(self: Any, inputs: list[dict[str, Any]], *args: Any, **kwargs: Any) -> Any:
-        if not processor.is_patched(own := self.processing_class):
+        if not gets_its_media(own := self.processing_class, inputs):
             return original(self, inputs, *args, **kwargs)
         normal = rows.normalise_prompts(inputs)
         if any(row["videos"] for row in normal) and (refusal := _cannot_carry_videos(self)):
@@ -82,6 +85,8 @@ def _generate_with_media(original: Function) -> Function:
         row_videos = [[tensors[id(clip)] for clip in row] for row in clips] if tensors else None
         with processor.supplying(own, clips), _scoring(row_videos):
             output = original(self, for_trl(self, inputs, normal), *args, **kwargs)
+        if (adapter := adapter_of(self.model)) is not None:
+            return row_images.carried(self.model, adapter, output)
         return output if row_videos is None else {**output, ROW_VIDEOS: row_videos}
 
     return generate_and_score
@@ -120,6 +125,10 @@ def _without_videos(original: Function) -> Function:
     return calculate_rewards
 
 
+def _scoring_its_media(trainer: Any, arguments: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    return _scoring(arguments["inputs"].get(ROW_VIDEOS) or arguments["inputs"].get(row_images.KEY))
+
+
 @contextlib.contextmanager
 def _scoring(row_videos: Any) -> Iterator[None]:
     token = _scored.set(row_videos)
@@ -133,29 +142,37 @@ def score_completions_as_text(original: Function) -> Function:
     names, bind = parameter_names(original), argument_binder(original, "input_ids", "logits_to_keep")
 
     def score(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        inputs = bind(args, kwargs)
-        if TYPES in kwargs and TYPES not in names and has_our_positions(self.model):
+        inputs, adapter, row_media = bind(args, kwargs), adapter_of(self.model), _scored.get()
+        if TYPES in kwargs and TYPES not in names and (adapter or has_our_positions(self.model)):
             del kwargs[TYPES]
+        input_ids, prompt_length = inputs["input_ids"], inputs["input_ids"].shape[1] - inputs["logits_to_keep"]
+        # Tools may return images, whose placeholders then follow the prompt.
+        has_tools = bool(getattr(self, "tools", None) or getattr(self, "environment_factories", None))
+        if adapter is not None and "labels" not in names:
+            kwargs.pop("labels", None)
+        if adapter is not None and row_media is None and (kwargs.keys() - names or row_images.are_uneven(kwargs)):
+            row_media = row_images.of(self.model, adapter, kwargs, input_ids[:, : None if has_tools else prompt_length])
         with contextlib.ExitStack() as stack:
-            stack.enter_context(context.updated(prompt_length=inputs["input_ids"].shape[1] - inputs["logits_to_keep"]))
-            if (row_videos := _scored.get()) is not None:
-                kwargs = {key: value for key, value in kwargs.items() if key not in _VIDEO_KEYS}
-                stack.enter_context(_assigning_videos(inputs[names[0]], row_videos, inputs["input_ids"]))
+            stack.enter_context(context.updated(prompt_length=prompt_length, tools_return_images=has_tools))
+            if row_media is not None:
+                replaced = _VIDEO_KEYS if adapter is None else items.KEYS
+                kwargs = {key: value for key, value in kwargs.items() if key not in replaced}
+                stack.enter_context(_assigning_by_row(inputs[names[0]], row_media, input_ids))
             return original(self, *args, **kwargs)
 
     return score
 
 
-def _assigning_videos(model: Any, row_videos: Sequence[Any], input_ids: torch.Tensor) -> Any:
-    if len(row_videos) != len(input_ids):
+def _assigning_by_row(model: Any, row_media: Sequence[Any], input_ids: torch.Tensor) -> Any:
+    if len(row_media) != len(input_ids):
         raise RopePatchError(
-            f"The trainer scores {len(input_ids)} rows of a batch that has videos for {len(row_videos)}. Whatever "
-            f"adds or drops rows must do the same to the batch's {ROW_VIDEOS!r}."
+            f"The trainer scores {len(input_ids)} rows of a batch that has videos or images for {len(row_media)}. "
+            f"Whatever adds or drops rows must do the same to the batch's {ROW_VIDEOS!r} or {row_images.KEY!r}."
         )
 
     def of_rows(chunk: range) -> dict[str, Any]:
-        own = [video for row in chunk for video in row_videos[row]]
-        return {key: torch.cat([video[key].to(input_ids.device) for video in own]) for key in (own[0] if own else ())}
+        joined = items.join([item for row in chunk for item in row_media[row]])
+        return {key: value.to(input_ids.device) for key, value in joined.items()}
 
     return assigning_media(multimodal_model(model), of_rows)
 

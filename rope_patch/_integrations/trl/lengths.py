@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rope_patch._errors import RopePatchError
+from rope_patch._integrations.transformers.vision.processor import is_patched
 from rope_patch._integrations.trl import rows, scan
 
 
@@ -43,6 +44,9 @@ def _length(sample: rows.Row, collator: Any) -> int:
     from trl.data_utils import maybe_apply_chat_template
 
     processor, row = collator.processor, rows.gather_media(rows.as_read_by(collator, sample))
+    # Other processors add tokens around an image and between its tiles, so the sample is made to be measured.
+    if not is_patched(processor):
+        return collator([sample])["input_ids"].shape[1]
     rendered = maybe_apply_chat_template(row, processor)
     keys = ["text" if "messages" in row else collator.dataset_text_field]
     texts = [

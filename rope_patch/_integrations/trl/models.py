@@ -1,21 +1,40 @@
 """What the trainers' patches ask about a trainer class or a model, whatever wraps it."""
 
+import sys
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from rope_patch._integrations.transformers.vision import adapted, processor
+from rope_patch._models import adapters
+from rope_patch._patching.engine import engine
+from rope_patch._reporting import coverage
 from rope_patch._rotary import length, settings
 from rope_patch._rotary.scaling import Scaling
 
 
 def multimodal_model(model: torch.nn.Module) -> Any:
     """The part that joins tower and text model. A fused loss calls it directly."""
-    return next((module for module in model.modules() if hasattr(type(module), "get_rope_index")), None)
+    with_mrope = next((module for module in model.modules() if hasattr(type(module), "get_rope_index")), None)
+    return adapters.find(model)[0] if with_mrope is None else with_mrope
+
+
+def adapter_of(model: torch.nn.Module) -> adapters.MediaAdapter | None:
+    """The adapter of a model without M-RoPE, if its forward is patched."""
+    part, adapter = adapters.find(model)
+    adapted.register(part)  # A model that was loaded before `apply` may not have been called yet.
+    return adapter if adapter is not None and adapter.mrope is None and adapters.is_patched(type(part)) else None
+
+
+def takes_only_images(own: Any) -> bool:
+    """Whether this is a processor outside the M-RoPE families. It is given its rows' images, but not their videos."""
+    is_wanted = engine.settings.families is None and "unsloth" not in sys.modules
+    return is_wanted and getattr(own, "image_processor", None) is not None and not processor.has_a_family(own)
 
 
 def has_our_positions(model: torch.nn.Module) -> bool:
-    return hasattr(getattr(type(multimodal_model(model)), "get_rope_index", None), "_rope_patch_site")
+    return coverage.has_our_positions(multimodal_model(model))
 
 
 def checkpoint_of(model: torch.nn.Module) -> str:

@@ -14,15 +14,16 @@ from rope_patch._errors import RopePatchError
 from rope_patch._forward import context
 from rope_patch._integrations.transformers.vision import processor
 from rope_patch._integrations.trl import lengths
-from rope_patch._integrations.trl.models import has_our_positions, multimodal_model
+from rope_patch._integrations.trl.models import adapter_of, has_our_positions, multimodal_model, takes_only_images
 from rope_patch._patching import origin
 from rope_patch._patching.engine import engine
 
 # Samples are packed this many at a time, which keeps the time linear and wastes at most one pack among them.
 _WINDOW = 4096
 _NEEDS_PATCHES = (
-    "Packing images needs the patches 'packing', 'multimodal_positions' and 'vision_processor', and one is not active "
-    "for this model in this process. Set packing=False and padding_free=False, or let rope_patch.apply() install them."
+    "Packing images needs the patches 'packing' and either 'vision_adapters' or both 'multimodal_positions' and "
+    "'vision_processor', and one is not active for this model in this process. print(rope_patch.status()) says whether "
+    "the model is covered. Set packing=False and padding_free=False, or let rope_patch.apply() install them."
 )
 
 
@@ -49,10 +50,12 @@ def set_up(trainer: Any) -> None:
     from datasets import Dataset
 
     settings = trainer.args
-    if not has_our_positions(trainer.model) or not _keeps_samples_apart(trainer.model):
+    adapter = adapter_of(trainer.model)
+    if not (adapter or has_our_positions(trainer.model)) or not _keeps_samples_apart(trainer.model):
         raise RopePatchError(_NEEDS_PATCHES)
     whole = replace(trainer.data_collator, max_length=None, pad_to_multiple_of=None)
-    trainer.data_collator = EndToEnd(whole, settings.max_length, settings.pad_to_multiple_of)
+    types = adapter.token_types if adapter is not None and adapter.bidirectional else None
+    trainer.data_collator = EndToEnd(whole, settings.max_length, settings.pad_to_multiple_of, types)
     trainer.padding_free = True
 
     def prepare(dataset: Any, name: str, pack: bool) -> Any:
@@ -129,9 +132,11 @@ class EndToEnd:
     padded: Any
     max_length: int | None
     pad_to_multiple_of: int | None
+    # The argument that marks bidirectional spans. Any other model finds its images by their ids.
+    token_types: str | None = None
 
     def __call__(self, examples: list[Any]) -> dict[str, Any]:
-        if not processor.is_patched(self.padded.processor):
+        if not (processor.is_patched(self.padded.processor) or takes_only_images(self.padded.processor)):
             raise RopePatchError(_NEEDS_PATCHES)
         batch = dict(self.padded([row for each in examples for row in (each if isinstance(each, list) else [each])]))
         attention_mask = batch.pop("attention_mask").bool()
@@ -140,7 +145,7 @@ class EndToEnd:
                 f"Row {int(longest.indices)} of a batch has {int(longest.values)} tokens, and max_length is "
                 f"{self.max_length}. Samples with images are not cut: raise SFTConfig's max_length or set it to None."
             )
-        # The model finds the images by their ids.
+        types = batch.get(self.token_types or "")
         batch = {key: value for key, value in batch.items() if key not in (TYPES, "token_type_ids")}
         positions = (attention_mask.cumsum(1) - 1)[attention_mask]
         # Any padding is one more sample. No sample's first token is to be predicted from the one before it.
@@ -152,4 +157,6 @@ class EndToEnd:
             "labels": pad(batch["labels"][attention_mask].masked_fill(positions == 0, -100), (0, extra), value=-100),
             "position_ids": torch.cat([positions, torch.arange(extra)]),
         }
+        if self.token_types is not None and types is not None:
+            flat[self.token_types] = pad(types[attention_mask], (0, extra))
         return batch | {key: row[None] for key, row in flat.items()}

@@ -11,7 +11,7 @@ import torch
 
 from rope_patch._batch.media import IMAGE, MODALITIES
 from rope_patch._errors import RopePatchError
-from rope_patch._models import Family
+from rope_patch._models import FAMILIES, Family
 from rope_patch._patching import Function, Ledger, Patch, argument_binder, parameter_names, require
 from rope_patch._reporting import notices
 
@@ -36,6 +36,11 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
 
 def is_patched(processor: Any) -> bool:
     return any(hasattr(vars(base).get("__call__"), "_rope_patch_site") for base in type(processor).__mro__)
+
+
+def has_a_family(processor: Any) -> bool:
+    names = {base.__name__ for base in type(processor).__mro__}
+    return any(family.media.processor[0] in names for family in FAMILIES.values() if family.media)
 
 
 @contextlib.contextmanager
