@@ -1,15 +1,24 @@
 """Sends each distinct image or video of a batch of prompts through the vision tower once."""
 
+import contextlib
+import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rope_patch._batch import items
 from rope_patch._batch.host import to_host
-from rope_patch._forward.vision.distinct_media import first_equals, repeat_features
-from rope_patch._patching import Function
+from rope_patch._forward import context
+from rope_patch._forward.vision.distinct_media import FeaturesNotByItem, first_equals, repeat_features, repeat_items
+from rope_patch._models import releases
+from rope_patch._models.adapters import MediaAdapter
+from rope_patch._patching import Function, argument_binder
+
+FEATURES = "get_image_features"
 
 
 def run(obstacle: Callable[[], str | None], tower: Any, call: Function, /, *args: Any, **options: Any) -> Any:
@@ -28,3 +37,33 @@ def run(obstacle: Callable[[], str | None], tower: Any, call: Function, /, *args
     images = pixels.split(patches.tolist())
     output = call(torch.cat([images[index] for index in kept]), **{**options, "grid_thw": grid_thw[kept]})
     return repeat_features(output, [patches[kept], patches[kept] // tower.spatial_merge_size**2], order)
+
+
+def run_with_adapter(
+    obstacle: Callable[[], str | None], adapter: MediaAdapter, call: Function, arguments: dict[str, Any]
+) -> Any:
+    """Stands in for `get_image_features` in a model without M-RoPE."""
+    # A `generate` that encodes ahead expects one entry of features for each row of padded tiles.
+    found = items.split(arguments, adapter.padded_rows and not _encodes_ahead()) or []
+    kept, order = np.unique(items.first_equals(found), return_inverse=True)
+    others = {key: value for key, value in arguments.items() if key not in items.KEYS}
+    if len(kept) < len(order) and not any(isinstance(value, Tensor) for value in others.values()) and not obstacle():
+        with contextlib.suppress(FeaturesNotByItem):
+            return repeat_items(call(**others, **items.join([found[index] for index in kept])), order)[0]
+    return call(**arguments)
+
+
+def wrap_get_image_features(adapter: MediaAdapter, original: Function) -> Function:
+    bind = argument_binder(original)
+
+    def get_image_features(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        stand_ins = None if torch.compiler.is_compiling() else context.current().stand_ins
+        if (stand_in := (stand_ins or {}).get((model, FEATURES))) is None:
+            return original(model, *args, **kwargs)
+        return stand_in(adapter, partial(original, model), bind(args, kwargs))
+
+    return get_image_features
+
+
+def _encodes_ahead() -> bool:
+    return hasattr(sys.modules["transformers.generation.utils"].GenerationMixin, releases.ENCODE_AHEAD)

@@ -8,12 +8,15 @@ import torch
 
 from rope_patch._forward import support
 from rope_patch._models import PACK_BY_MASKS, backbones, distributed, releases
+from rope_patch._models.adapters import ADAPTERS
 from rope_patch._models.builtin import VISION_FAMILIES
 from rope_patch._patching import origin
 from rope_patch._patching.patch import COPIES
 
 # Dory adds layers to its cache as it runs, and the tests cannot build Gemma 3n's tower.
 _TESTED = PACK_BY_MASKS.union(family.name for family in VISION_FAMILIES) - {"dory", "gemma3n"}
+# Janus has a `generate` of its own.
+_TESTED_WITH_ADAPTERS = ADAPTERS.keys() - {"janus"}
 _LAYER_TYPES = {
     "DynamicLayer": "full_attention",
     "DynamicSlidingWindowLayer": "sliding_attention",
@@ -82,7 +85,9 @@ def _model_obstacle(model: Any, modules: list[Any]) -> str | None:
     text_models = backbones.inside(model)
     if any(origin(type(text_model).forward).startswith("unsloth.models") for text_model in text_models):
         return "Unsloth decodes this model with its own code."
-    if len(text_models) != 1 or not all(_family_name(part) in _TESTED for part in (model, *text_models)):
+    # A vision model with an adapter is tested as a whole, but only on a text model that is tested too.
+    outer = [] if _family_name(model) in _TESTED_WITH_ADAPTERS else [model]
+    if len(text_models) != 1 or not all(_family_name(part) in _TESTED for part in (*outer, *text_models)):
         return f"{type(model).__name__} is not among the architectures on which this is tested."
     if distributed.is_sharded(model) or torch.device("meta") in _devices(modules):
         return "the weights are sharded or offloaded."

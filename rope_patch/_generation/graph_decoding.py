@@ -56,6 +56,8 @@ class GraphDecoder:
             optimisations.record_saving(NAME, given=self._steps, computed=self._steps - self._replays)
 
     def _step(self, inputs: dict[str, Any]) -> Any:
+        if inputs.get("position_ids") is None:
+            return self._give_up(RuntimeError("the model drops the position ids that generate gives it"))
         if not self._cache.has_room():
             self._drop_graph()
             try:

@@ -20,7 +20,8 @@ from rope_patch._generation import (
     logprob_gap,
     shared_prefill,
 )
-from rope_patch._models import backbones, releases
+from rope_patch._integrations.transformers.vision import adapted
+from rope_patch._models import adapters, backbones, releases
 from rope_patch._patching import Function, Ledger, NotNeeded, Patch, argument_binder, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.views import shallow_copy
@@ -73,7 +74,11 @@ def _install_shared_prefill(utils: ModuleType, ledger: Ledger) -> None:
     def sharing(model: Any, parts: dict[Any, Function]) -> Any:
         # Asked at most once, and only when there is something to gain.
         obstacle = functools.cache(partial(eligibility.prefill_obstacle, model))
-        if (tower := getattr(model.base_model, "visual", None)) is not None and hasattr(tower, "spatial_merge_size"):
+        joining, adapter = adapters.find(model)
+        if adapter is not None and adapter.mrope is None:
+            adapted.register(joining)  # The images may be encoded before the model's first call.
+            parts = {**parts, (joining, distinct_images.FEATURES): distinct_images.run_with_adapter}
+        elif (tower := getattr(model.base_model, "visual", None)) is not None and hasattr(tower, "spatial_merge_size"):
             parts = {**parts, tower: distinct_images.run}
         return context.updated(stand_ins={part: partial(run, obstacle) for part, run in parts.items()})
 

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from rope_patch._forward.vision.adapted_model import wrap_forward
+from rope_patch._generation import distinct_images
 from rope_patch._integrations.accelerate import device_map
 from rope_patch._models import adapters, backbones
 from rope_patch._models.adapters import MediaAdapter
@@ -45,4 +46,5 @@ def _patch(model_class: Any, adapter: MediaAdapter, ledger: Ledger) -> None:
     except Unsupported as reason:
         ledger.note(str(reason))
     else:
+        ledger.wrap(model_class, distinct_images.FEATURES, partial(distinct_images.wrap_get_image_features, adapter))
         device_map.reach_hooked(model_class, ledger)
