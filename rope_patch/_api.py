@@ -69,7 +69,7 @@ def apply(
         max_seq_length=earlier.max_seq_length if max_seq_length is None else int(max_seq_length),
         merge_budget=earlier.merge_budget if merge_budget is None else float(merge_budget),
     )
-    versions.say_if_too_old("torch")
+    versions.say_if_unsupported("torch")
     try:
         engine.apply(_patches, settings)
     except RopePatchError:

@@ -166,7 +166,9 @@ def _cause(model: Any) -> str:
 
 def _every_layer_used_it(model: Any, events: list[str]) -> bool:
     """Compiled layers cannot record anything, and are trusted."""
-    layers = [layer for layer in model.layers[: model.config.num_hidden_layers] if type(layer) is not torch.nn.Identity]
+    layers = model.layers[: model.config.num_hidden_layers]
+    # Pipeline parallelism puts a subclass of Identity in place of each layer that another rank holds.
+    layers = [layer for layer in layers if not isinstance(layer, torch.nn.Identity)]
     if "linear_attention_packing" in engine.settings.skip:
         layers = [layer for layer in layers if not hasattr(layer, "linear_attn")]
     missing = len(layers) - events.count("attention") - min(events.count("convolution"), events.count("recurrence"))

@@ -11,7 +11,12 @@ from packaging.version import Version
 from rope_patch._kernels.availability import KernelBuildError
 
 # The releases whose compiled kernels take the argument list below. Any other goes through Triton's own launcher.
-_CAN_RELAUNCH = (3, 3) <= Version(triton.__version__).release < (3, 9)
+_KNOWN_RELEASE = (3, 3) <= Version(triton.__version__).release < (3, 9)
+
+
+def can_relaunch() -> bool:
+    # On ROCm, Triton compiles a variant with 32-bit offsets for tensors under 2 GiB, which a larger one must not get.
+    return _KNOWN_RELEASE and torch.version.hip is None
 
 
 class Kernel:
@@ -53,7 +58,7 @@ class Kernel:
             run(programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *scalars, *constants)
             return
         compiled = self._bind_and_launch(programs, (*tensors, *scalars, *constants), warps)
-        if _CAN_RELAUNCH:
+        if can_relaunch():
             # The kernel is kept too, since Triton unloads one that is collected.
             self._compiled[key] = compiled.run, compiled.function, compiled.packed_metadata, compiled
 

@@ -44,7 +44,9 @@ class RopeIndexRules:
         self.places_right = functools.lru_cache(256)(self._agrees)
 
         positions, delta, expected, expected_delta = self._compare(IMAGE, (1, 4, 6), 1.0, tokens_per_second=1)
-        if not torch.equal(positions[..., 1:], expected[..., 1:]) or delta not in (expected_delta, expected_delta - 1):
+        # The delta may count the padding, and Qwen2-VL on transformers 5.2 also clamps it at 0.
+        known_deltas = (expected_delta, expected_delta - 1, 0)
+        if not torch.equal(positions[..., 1:], expected[..., 1:]) or delta not in known_deltas:
             raise Unsupported("its get_rope_index places an image in a way that is not known")
         self.pad = int(positions[0, 0, 0])
         self.deltas_count_padding = delta != expected_delta

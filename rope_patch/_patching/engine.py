@@ -140,7 +140,7 @@ class Engine:
     @_neutral_context()
     def _install_all(self, module: str) -> None:
         if self.applied:
-            versions.say_if_too_old(module.partition(".")[0])
+            versions.say_if_unsupported(module.partition(".")[0])
         for patch in self._patches:
             if patch.module != module or self.settings.excludes(patch):
                 continue

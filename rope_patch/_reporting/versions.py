@@ -9,7 +9,9 @@ from packaging.version import Version
 
 from rope_patch._reporting import notices
 
-_NEWEST = {"transformers": "5.27.1", "trl": "1.20.0", "unsloth": "2026.10.9", "megatron-core": "0.16.1"}
+_NEWEST = {
+    "torch": "2.14.1", "transformers": "5.27.1", "trl": "1.20.0", "unsloth": "2026.10.9", "megatron-core": "0.16.1",
+}  # fmt: skip
 OLDEST = {"torch": "2.11", "transformers": "4.57", "trl": "0.24"}
 
 
@@ -22,20 +24,37 @@ def installed(packages: Iterable[str]) -> dict[str, str]:
 
 
 def newer_than_tested(versions: Mapping[str, str]) -> list[str]:
-    return [name for name, newest in _NEWEST.items() if Version(versions.get(name, newest)) > Version(newest)]
+    return [name for name, newest in _NEWEST.items() if _release(versions.get(name, newest)) > _release(newest)]
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return Version(version).release
+
+
+def imported_too_new(library: str) -> str | None:
+    """Its version, if that is from a later minor release than the supported ones."""
+    version = getattr(sys.modules.get(library), "__version__", None) if library in OLDEST else None
+    return version if version and _release(version)[:2] > _release(_NEWEST[library])[:2] else None
 
 
 def imported_too_old(library: str) -> str | None:
     """Its version, if that is from before the tested ones."""
     version, oldest = getattr(sys.modules.get(library), "__version__", None), OLDEST.get(library)
-    return version if version and oldest and Version(version).release < Version(oldest).release else None
+    return version if version and oldest and _release(version) < _release(oldest) else None
 
 
-def say_if_too_old(library: str) -> None:
+def say_if_unsupported(library: str) -> None:
     if version := imported_too_old(library):
         loss = "no varlen attention" if library == "torch" else "fewer repairs"
         notices.say_once(
             f"old {library}",
             f"{library} {version} is older than {OLDEST[library]}, from which on the plugin is fully tested, and gets "
             f"{loss}. Upgrade it, or test your run with `rope-patch check`.",
+        )
+    elif version := imported_too_new(library):
+        notices.say_once(
+            f"new {library}",
+            f"{library} {version} is newer than the supported releases, {OLDEST[library]} to {_NEWEST[library]}. Each "
+            "patch checks what it assumes, but may miss a change. Upgrade rope_patch, or test your run with "
+            "`rope-patch check`.",
         )

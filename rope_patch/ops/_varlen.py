@@ -1,5 +1,6 @@
 """PyTorch's variable-length attention: whether it can be used, and the call."""
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
@@ -9,8 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rope_patch._batch.segments import Segments
+from rope_patch._reporting import versions
 from rope_patch.ops._gather import Repeat, pad, unpad
 
 _MODULE = "torch.nn.attention.varlen"
@@ -57,7 +60,7 @@ class VarlenMetadata:
         return cls(queries.to(device), None if keys is queries else keys.to(device), cuts)
 
 
-_kernel = SimpleNamespace(module=None, asks_for_grouping=False)
+_kernel = SimpleNamespace(module=None, asks_for_grouping=False, may_choose_cudnn=False)
 
 
 def find_kernel() -> bool:
@@ -66,6 +69,8 @@ def find_kernel() -> bool:
     parameters = inspect.signature(_kernel.module.varlen_attn).parameters if _kernel.module else ()
     # Releases without this argument always accept grouped heads.
     _kernel.asks_for_grouping = "enable_gqa" in parameters
+    # After 2.14, PyTorch sends causal calls to cuDNN too, unless `sdpa_kernel` says otherwise.
+    _kernel.may_choose_cudnn = versions.imported_too_new("torch") is not None
     return "window_size" in parameters and "scale" in parameters
 
 
@@ -89,7 +94,8 @@ def attend(
     options = {"scale": scale, **({"enable_gqa": heads != key.shape[1]} if _kernel.asks_for_grouping else {})}
 
     def run(part: VarlenMetadata, window: tuple[int, int], beneath: Tensor | None) -> Tensor:
-        output = _call(unpad(query, part.queries.indices), key, value, part, window_size=window, **options)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if _kernel.may_choose_cudnn else contextlib.nullcontext():
+            output = _call(unpad(query, part.queries.indices), key, value, part, window_size=window, **options)
         return pad(output[..., :width] if width < head else output, part.queries.indices, batch * length, beneath)
 
     return run(work, window, None if row_ends is None else run(row_ends, BOTH_WAYS, None)).unflatten(0, (batch, length))

@@ -195,3 +195,12 @@ def test_a_layer_that_does_not_rotate_keeps_its_norms(use_cache, triton_backend,
     for _ in range(2):
         assert_same(together(model, batch, use_cache=use_cache), expected)
     assert "does not rotate" in entry("qk_norm_rope", "qwen3").detail
+
+
+def test_a_pipeline_stage_does_not_wait_for_the_layers_of_other_ranks():
+    model = model_for("qwen3")
+    placeholder = pytest.importorskip("transformers.distributed.pipeline_parallel").PipelineIdentityLayer
+    model.model.layers[1] = placeholder()
+    rope_patch.apply(strict=True)
+    model(**pack(random_samples(3, 4)))
+    assert rope_patch.status().repairs == {"packed samples": 1}

@@ -1,5 +1,6 @@
 """Syncs one call of a vision model to the host, and computes the M-RoPE position ids of its tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from rope_patch._batch.record import Batch
 from rope_patch._forward import context
 from rope_patch._forward.vision import lost_pixels
 from rope_patch._generation import position_history, rope_deltas
-from rope_patch._models import releases, source
+from rope_patch._models import distributed, releases, source
 from rope_patch._models.rope_index_rules import POSITION_METHODS, RopeIndexRules
 from rope_patch._patching.ledger import is_ours
 from rope_patch._reporting import notices
@@ -46,17 +47,23 @@ def is_left_to_us(model: Any) -> bool:
 def read(model: Any, rules: RopeIndexRules, arguments: Arguments, media: bool = True) -> Batch:
     past = releases.past_length(arguments)
     if not media and not lost_pixels.is_free_to_check(arguments):
+        if arguments.get("input_ids") is None and distributed.is_sharded(model.get_input_embeddings()):
+            # A rank with media calls the embedding below, and every rank must take part in gathering its weight.
+            _embeddings_of([0], model, arguments["inputs_embeds"].device)
         return record.read(arguments, past)
     scheme, ids = rules.spec.scheme(model.config), None
     if arguments.get("input_ids") is None:
         # Upstream knows the vision tokens by their embeddings. All others get the id -1.
         embeddings, special = arguments["inputs_embeds"], scheme.special_tokens()
-        with torch.no_grad():
-            vectors = model.get_input_embeddings()(torch.tensor(special).to(embeddings.device, non_blocking=True))
         ids = torch.full(embeddings.shape[:2], -1, device=embeddings.device)
-        for token, vector in zip(special, vectors.to(embeddings.device), strict=True):
+        for token, vector in zip(special, _embeddings_of(special, model, embeddings.device), strict=True):
             ids.masked_fill_((embeddings == vector).all(-1), token)
     return record.read(arguments, past, scheme, ids)
+
+
+def _embeddings_of(ids: Sequence[int], model: Any, device: torch.device) -> Tensor:
+    with torch.no_grad():
+        return model.get_input_embeddings()(torch.tensor(ids).to(device, non_blocking=True)).to(device)
 
 
 def compute(

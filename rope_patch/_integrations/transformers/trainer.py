@@ -13,8 +13,8 @@ from rope_patch._patching.engine import engine
 from rope_patch._reporting import optimisations
 
 _FOR_GROUPS = frozenset({"grouped_completions", "merged_micro_batches"})
-# The trainers that have been under the plugin since their run began.
-_running: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# The trainers that have been under the plugin since their run began, by id, since some cannot be hashed.
+_running: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 def install(module: ModuleType, ledger: Ledger) -> None:
@@ -39,13 +39,13 @@ def _adding_counts(trainer: Any, arguments: Arguments) -> Iterator[None]:
 @contextlib.contextmanager
 def _starting_a_run(trainer: Any, arguments: Arguments) -> Iterator[None]:
     optimisations.reset()
-    _running.add(trainer)
+    _running[id(trainer)] = trainer
     yield
 
 
 @contextlib.contextmanager
 def announcing(trainer: Any, arguments: Arguments) -> Iterator[None]:
-    for name in BOTH_SAVINGS if trainer in _running else ():
+    for name in BOTH_SAVINGS if id(trainer) in _running else ():
         if not optimisations.is_recorded(name):
             reason = (
                 f"{type(trainer).__name__} does not use it for this model and loss. The position fixes still apply."

@@ -4,12 +4,23 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from types import ModuleType
 
-from rope_patch._integrations.trl import collators, conversations, grpo, ignored, regrouping, savings, scaling, vllm
+from rope_patch._integrations.trl import (
+    collators,
+    conversations,
+    grpo,
+    ignored,
+    precision,
+    regrouping,
+    savings,
+    scaling,
+    vllm,
+)
 from rope_patch._integrations.trl.models import replaced_by_unsloth
 from rope_patch._models import Family, third_party, with_vision
 from rope_patch._patching import Ledger, Patch, require
 
 _MODULES = {name: f"trl.trainer.{name.lower()}_trainer" for name in ("GRPO", "RLOO", "SFT", "DPO", "KTO", "Reward")}
+_EXPERIMENTAL_KTO = "trl.experimental.kto.kto_trainer"
 _ONLINE_DPO = ("trl.trainer.online_dpo_trainer", "trl.experimental.online_dpo.online_dpo_trainer")
 
 
@@ -20,6 +31,7 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
         yield vision(_MODULES[name], partial(grpo.install, trainer), superseded=partial(replaced_by_unsloth, trainer))
     for name in ("SFT", "DPO", "KTO"):
         yield vision(_MODULES[name], partial(collators.install, f"{name}Trainer"))
+    yield vision(_EXPERIMENTAL_KTO, partial(collators.install, "KTOTrainer"))
     yield vision(_MODULES["Reward"], ignored.install_reward)
     for module in _ONLINE_DPO:
         yield vision(module, ignored.install_online_dpo)
@@ -32,11 +44,13 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
         install = partial(regrouping.install_merging, f"{name}Trainer")
         yield Patch("merged_micro_batches", _MODULES[name], install, requires=("grouped_completions",))
     yield Patch("packing", "trl.trainer.async_grpo_trainer", _leave_tree_attention_alone)
+    yield Patch("generation_guards", "transformers.trainer", precision.install)
 
     yield Patch("trainer_scaling", "transformers.trainer", scaling.install)
     yield Patch("trainer_scaling", "peft.peft_model", scaling.install_adapters)
     yield Patch("trainer_scaling", "vllm.entrypoints.llm", vllm.install)
-    copiers = [(name, _MODULES[name]) for name in ("GRPO", "RLOO", "DPO", "KTO")]
+    yield Patch("trainer_scaling", "trl.generation.vllm_generation", vllm.install_for_any_trainer)
+    copiers = [(name, _MODULES[name]) for name in ("GRPO", "RLOO", "DPO", "KTO")] + [("KTO", _EXPERIMENTAL_KTO)]
     for name, module in (*copiers, *(("OnlineDPO", module) for module in _ONLINE_DPO)):
         yield Patch("trainer_scaling", module, partial(scaling.install_trainer, f"{name}Trainer"))
 

@@ -12,7 +12,7 @@ from rope_patch._integrations.trl import packing, rows, scan, videos
 from rope_patch._integrations.trl.models import replaced_by_unsloth, takes_only_images
 from rope_patch._models import FAMILIES, with_vision
 from rope_patch._models.adapters import ADAPTERS
-from rope_patch._patching import Function, Ledger, argument_binder, require
+from rope_patch._patching import Function, Ledger, NotNeeded, argument_binder, require
 from rope_patch._patching.engine import engine
 from rope_patch._reporting import notices
 
@@ -25,6 +25,8 @@ _COLLATORS = {
 
 def install(name: str, module: ModuleType, ledger: Ledger) -> None:
     trainer, collator = require(module, name), getattr(module, _COLLATORS[name], None)
+    if trainer.__base__.__name__ == name:
+        raise NotNeeded(f"this class only passes its arguments on to the one in {trainer.__base__.__module__}")
     if collator is not None:
         require(collator, "torch_call")
         ledger.wrap(collator, "torch_call", _collate_with_media)

@@ -44,16 +44,21 @@ def checkpoint_of(model: torch.nn.Module) -> str:
 
 def unsaved_yarn(model: torch.nn.Module) -> Scaling | None:
     """The model's YaRN settings, unless the checkpoint that it came from is known to have them too."""
-    from transformers import AutoConfig
-
     decoders = length.text_models(model)
     if not decoders or (scaling := settings.read_scaling(decoders[0].config)).kind != "yarn":
         return None
+    saved = saved_config(model)
+    return None if saved is not None and str(settings.read_scaling(saved)) == str(scaling) else scaling
+
+
+def saved_config(model: torch.nn.Module) -> Any:
+    """The config of the checkpoint that the model came from, or None if that is not on disk."""
+    from transformers import AutoConfig
+
     try:
-        saved = AutoConfig.from_pretrained(checkpoint_of(model), local_files_only=True, trust_remote_code=False)
+        return AutoConfig.from_pretrained(checkpoint_of(model), local_files_only=True, trust_remote_code=False)
     except (OSError, ValueError):
-        return scaling
-    return None if str(settings.read_scaling(saved)) == str(scaling) else scaling
+        return None
 
 
 def replaced_by_unsloth(trainer: str, module: ModuleType | None) -> str | None:

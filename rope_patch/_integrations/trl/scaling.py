@@ -1,6 +1,7 @@
 """One scaling for a whole run. A trainer loads its other models from the checkpoint, which has the old one."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 
 from rope_patch._integrations.trl import vllm
 from rope_patch._integrations.trl.models import checkpoint_of, unsaved_yarn
-from rope_patch._patching import Ledger, require
+from rope_patch._patching import Function, Ledger, argument_binder, require
 from rope_patch._reporting import notices
 from rope_patch._rotary import length, settings
 
@@ -23,8 +24,8 @@ def install(module: ModuleType, ledger: Ledger) -> None:
 def install_trainer(name: str, module: ModuleType, ledger: Ledger) -> None:
     trainer = require(module, name)
     ledger.around(trainer, "__init__", _align_once_built)
-    if hasattr(trainer, "_precompute_ref_logps"):
-        ledger.around(trainer, "_precompute_ref_logps", _align_before_precomputing)
+    if "_precompute_ref_logps" in vars(trainer):
+        ledger.wrap(trainer, "_precompute_ref_logps", _precomputing_with_the_scaling)
 
 
 def install_adapters(module: ModuleType, ledger: Ledger) -> None:
@@ -46,28 +47,36 @@ def _align_once_built(trainer: Any, arguments: dict[str, Any]) -> Iterator[None]
     vllm.check(trainer)
 
 
-@contextlib.contextmanager
-def _align_before_precomputing(trainer: Any, arguments: dict[str, Any]) -> Iterator[None]:
-    _align_reference(trainer)
-    # TRL caches these log-probs under a hash of the weights, which a scaling does not change.
-    if (weights := getattr(trainer, "_precompute_model_hash", None)) and (yarn := unsaved_yarn(trainer.model)):
-        trainer._precompute_model_hash = f"{weights.partition(' ')[0]} {yarn}"
-    yield
+def _precomputing_with_the_scaling(original: Function) -> Function:
+    bind = argument_binder(original, "dataset")
+
+    def precompute(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        from datasets.fingerprint import Hasher
+
+        _align_reference(trainer)
+        arguments = bind(args, kwargs)
+        # TRL caches these log-probs under hashes of the dataset and the weights, and a scaling changes neither.
+        if hasattr(arguments["dataset"], "_fingerprint") and (yarn := unsaved_yarn(trainer.model)):
+            dataset = arguments["dataset"] = copy.copy(arguments["dataset"])
+            dataset._fingerprint = Hasher.hash((dataset._fingerprint, str(yarn)))
+        return original(trainer, **arguments)
+
+    return precompute
 
 
 def _align_reference(trainer: Any) -> None:
     if not isinstance(reference := getattr(trainer, "ref_model", None), torch.nn.Module):
         return
-    for policy, copy in zip(length.text_models(trainer.model), length.text_models(reference), strict=False):
-        wanted, found = settings.read_scaling(policy.config), settings.read_scaling(copy.config)
+    for policy, other in zip(length.text_models(trainer.model), length.text_models(reference), strict=False):
+        wanted, found = settings.read_scaling(policy.config), settings.read_scaling(other.config)
         if wanted.kind != "yarn" or wanted.parameters == found.parameters:
             continue
-        same = type(policy) is type(copy) and checkpoint_of(trainer.model) == checkpoint_of(reference)
+        same = type(policy) is type(other) and checkpoint_of(trainer.model) == checkpoint_of(reference)
         # DeepSeek's layers take their softmax scale from the factor when they are built.
         if same and not wanted.parameters.get("mscale_all_dim"):
-            settings.write_scaling(copy.config, wanted)
-            if hasattr(copy.rotary_emb, "config"):  # Unsloth's has none, and its tables follow the model's
-                length.rebuild(copy.rotary_emb, copy.config)
+            settings.write_scaling(other.config, wanted)
+            if hasattr(other.rotary_emb, "config"):  # Unsloth's has none, and its tables follow the model's
+                length.rebuild(other.rotary_emb, other.config)
             message = f"the reference model was loaded without the policy's scaling, {wanted}. It now has it."
             notices.repaired("reference_scaling", message)
         else:

@@ -8,22 +8,30 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
+from packaging.version import Version
+
 from rope_patch._errors import RopePatchError
-from rope_patch._integrations.trl.models import checkpoint_of, unsaved_yarn
+from rope_patch._integrations.trl.models import checkpoint_of, saved_config, unsaved_yarn
 from rope_patch._models.releases import has_rope_parameters
 from rope_patch._patching import Function, Ledger, parameter_names, require
-from rope_patch._reporting import notices
-from rope_patch._rotary import settings
-from rope_patch._rotary.scaling import Scaling
+from rope_patch._reporting import notices, versions
+from rope_patch._rotary import merging, settings, spelling
+from rope_patch._rotary.scaling import KEPT_KEYS, Scaling
 
 _SAVE_IT = "save the scaled model with save_pretrained, and load that folder in both the trainer and vLLM"
 
-# The trainer whose __init__ is running. It has its model by the time that it starts vLLM.
+# The trainer, or TRL's VLLMGeneration, that is being built. It has its model by the time that it starts vLLM.
 _trainer: ContextVar[Any] = ContextVar("trainer", default=None)
 
 
 def install(module: ModuleType, ledger: Ledger) -> None:
     ledger.wrap(require(module, "LLM"), "__init__", _start_with_the_scaling)
+
+
+def install_for_any_trainer(module: ModuleType, ledger: Ledger) -> None:
+    """Nearly all of the later trainers start vLLM through this class."""
+    require(generation := require(module, "VLLMGeneration"), "_init_vllm")
+    ledger.around(generation, "_init_vllm", lambda owner, _: building(owner))
 
 
 @contextlib.contextmanager
@@ -41,6 +49,7 @@ def _start_with_the_scaling(original: Function) -> Function:
     def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
         policy = getattr(_trainer.get(), "model", None)
         if policy is not None and str(kwargs.get("model")) == checkpoint_of(policy) and (yarn := unsaved_yarn(policy)):
+            _refuse_other_mrope_frequencies(policy, yarn, _installed_release(), kwargs.get("video_pruning_rate"))
             kwargs["hf_overrides"] = {**_overrides(policy, yarn), **(kwargs.get("hf_overrides") or {})}
             notices.repaired("vllm_scaling", f"vLLM would start without the policy's scaling, {yarn}. It now has it.")
         original(self, *args, **kwargs)
@@ -48,41 +57,86 @@ def _start_with_the_scaling(original: Function) -> Function:
     return init
 
 
-def _overrides(policy: Any, yarn: Scaling) -> dict[str, Any]:
-    if "mrope_section" in yarn.parameters:
+def _installed_release() -> str | None:
+    return versions.installed(["vllm"]).get("vllm")
+
+
+def _refuse_other_mrope_frequencies(policy: Any, yarn: Scaling, release: str | None, prunes_videos: Any) -> None:
+    """For M-RoPE, vLLM takes four times the trained length for YaRN's ramp, with the one exception below."""
+    is_fixed = release is not None and Version(release).release >= (0, 36) and not prunes_videos
+    is_exception = is_fixed and policy.config.model_type.startswith(("qwen3_vl", "qwen3_5"))
+    if "mrope_section" in yarn.parameters and not is_exception:
         raise RopePatchError(
             "vLLM works out YaRN's frequencies for M-RoPE models in another way than transformers, so it would sample "
-            "from another policy than the one that is trained. Set use_vllm=False, or train without scaling."
+            "from another policy than the one that is trained. Set use_vllm=False, or train without scaling. For "
+            "Qwen3-VL and Qwen3.5, you can also use vLLM 0.36 or later without video pruning."
         )
-    # vLLM puts these in place of the config's own, so they have to be whole.
-    keys = ["rope_parameters"] if has_rope_parameters(type(policy.config)) else ["rope_parameters", "rope_scaling"]
-    return {**{key: dict(yarn.parameters) for key in keys}, "max_position_embeddings": yarn.covered_length}
+
+
+def _path_to_text_config(policy: Any) -> list[str]:
+    """vLLM loads the checkpoint's whole config, even if the policy is only its text model."""
+    config, path = saved_config(policy) or policy.config, []
+    while name := next((name for name in merging.NESTED if hasattr(vars(config).get(name), "model_type")), None):
+        config = getattr(config, name)
+        path.append(name)
+    return path
+
+
+def _overrides(policy: Any, yarn: Scaling) -> dict[str, Any]:
+    # vLLM may put these in place of the config's own, so they have to be whole, and cover every layer type.
+    text = settings.text_config(policy.config)
+    by_layer_type = spelling.by_layer_type(getattr(text, "rope_parameters", None))
+    parameters = json.dumps(text.rope_parameters if by_layer_type else dict(yarn.parameters))
+    keys = ["rope_parameters"] if has_rope_parameters(type(text)) else ["rope_parameters", "rope_scaling"]
+    overrides = {**{key: json.loads(parameters) for key in keys}, "max_position_embeddings": yarn.covered_length}
+    # vLLM sets an override on the config that it names, and does not pass it down to the text config.
+    for name in reversed(_path_to_text_config(policy)):
+        overrides = {name: overrides}
+    return overrides
 
 
 def check(trainer: Any) -> None:
     """Refuse an engine or a server that is seen to lack the policy's scaling."""
-    if not getattr(trainer, "use_vllm", False) or not (yarn := unsaved_yarn(trainer.model)):
+    # The asynchronous trainers always use a server, and have no `use_vllm`.
+    if not getattr(trainer, "use_vllm", hasattr(trainer, "vllm_client")) or not (yarn := unsaved_yarn(trainer.model)):
         return
-    overrides, owner = _overrides(trainer.model, yarn), getattr(trainer, "vllm_generation", trainer)
+    owner = getattr(trainer, "vllm_generation", trainer)
     if (engine := getattr(owner, "llm", None)) is not None:
-        if settings.read_scaling(engine.llm_engine.model_config.hf_text_config).factor != yarn.factor:
+        config = engine.llm_engine.model_config
+        pruning = getattr(getattr(config, "multimodal_config", None), "video_pruning_rate", None)
+        _refuse_other_mrope_frequencies(trainer.model, yarn, _installed_release(), pruning)
+        if settings.read_scaling(config.hf_text_config).factor != yarn.factor:
             raise RopePatchError(
                 f"vLLM was started without the policy's scaling, {yarn}. Call rope_patch.apply(model, ..., "
                 f'scaling="yarn") before whatever starts it, or {_SAVE_IT}.'
             )
     elif (client := getattr(owner, "vllm_client", None)) is not None:  # only the main process has one
-        _check_server(client, checkpoint_of(trainer.model), yarn, overrides)
+        _check_server(client, trainer.model, yarn)
 
 
-def _check_server(client: Any, checkpoint: str, yarn: Scaling, overrides: dict[str, Any]) -> None:
-    response = client.session.get(f"{client.base_url}/server_info", params={"config_format": "json"}, timeout=60)
-    served = response.json()["vllm_config"]["model_config"] if response.status_code == 200 else {}
-    given = served.get("hf_overrides") or {}
+def _ask(client: Any, endpoint: str) -> dict[str, Any]:
+    if not hasattr(client, "session"):  # the asynchronous trainers' client
+        return {}
+    response = client.session.get(f"{client.base_url}/{endpoint}", params={"config_format": "json"}, timeout=60)
+    return response.json() if response.status_code == 200 else {}
+
+
+def _check_server(client: Any, policy: Any, yarn: Scaling) -> None:
+    served = _ask(client, "server_info").get("vllm_config", {}).get("model_config", {})
+    if "mrope_section" in yarn.parameters:
+        pruning = (served.get("multimodal_config") or {}).get("video_pruning_rate")
+        _refuse_other_mrope_frequencies(policy, yarn, _ask(client, "version").get("version"), pruning)
+    given = outermost = served.get("hf_overrides") or {}
+    for name in (path := _path_to_text_config(policy)):
+        given = given.get(name) or {}
     found = given.get("rope_parameters") or given.get("rope_scaling")
-    if found and Scaling.merged(yarn.limit, found).parameters == yarn.parameters:
+    found = found.get(merging.FULL) if spelling.by_layer_type(found) else found
+    # In a nested config, vLLM merges the override into the checkpoint's settings.
+    kept = {key: yarn.parameters.get(key) for key in KEPT_KEYS if path}
+    if found and Scaling.merged(yarn.limit, kept, found).parameters == yarn.parameters:
         return
-    way_out = f"Start it with --hf-overrides {shlex.quote(json.dumps(overrides))}, or {_SAVE_IT}."
-    if found or served.get("model") == checkpoint:
+    way_out = f"Start it with --hf-overrides {shlex.quote(json.dumps(_overrides(policy, yarn)))}, or {_SAVE_IT}."
+    if found or outermost.keys() & merging.KEYS or served.get("model") == checkpoint_of(policy):
         raise RopePatchError(f"The vLLM server runs without the policy's scaling, {yarn}. {way_out}")
-    message = f"the vLLM server does not show whether it has the policy's scaling, {yarn}, which it needs."
+    message = f"rope_patch cannot see whether the vLLM server has the policy's scaling, {yarn}, which it needs."
     notices.say_once("vllm_server", f"{message} {way_out}")

@@ -193,3 +193,14 @@ def test_split_batch_cuts_the_pixels_once_however_many_parts_it_makes():
         parts = rope_patch.split_batch(batch, 50)
     assert sum(event.name == "aten::as_strided" for event in profile.events()) < 20 * 50
     assert all((part["input_ids"] == IMAGE).sum() == len(part["pixel_values"]) // 4 for part in parts)
+
+
+def test_a_sharded_embedding_is_called_by_ranks_without_media_too(monkeypatch):
+    model, calls = model_of("qwen3_vl"), []
+    embeddings = model.get_input_embeddings()(torch.arange(10, 16, device=DEVICE)[None])
+    # A stand-in for ZeRO-3, under which each call of the embedding is an all-gather.
+    monkeypatch.setattr("rope_patch._models.distributed.is_sharded", lambda _: True)
+    model.get_input_embeddings().register_forward_hook(lambda *_: calls.append(1))
+    rope_patch.apply(strict=True)
+    model(inputs_embeds=embeddings)
+    assert len(calls) == 1

@@ -1,8 +1,10 @@
 """After `scaling="yarn"`, the reference model, vLLM and a reloaded adapter have the policy's positions.
 
-vLLM needs a GPU, so `LLM` and the server's client are stand-ins here, with the fields of its releases 0.10 to 0.35.
+vLLM needs a GPU, so `LLM` and the server's client are stand-ins here, with the fields of its releases 0.10 to 0.36.
+tests/integrations/peers/test_vllm.py gives the overrides to vLLM's own functions.
 """
 
+import contextlib
 import importlib
 import json
 import math
@@ -20,6 +22,7 @@ import transformers
 import trl
 
 import rope_patch
+from rope_patch._integrations.trl import vllm as vllm_patch
 from rope_patch.testing import tiny_model, tiny_processor
 from tests.integrations.trl import runs
 from tests.support.stack import DEVICE
@@ -106,17 +109,19 @@ def vllm(monkeypatch):
     class LLM:
         def __init__(self, model, hf_overrides=None, **_):
             config = transformers.AutoConfig.from_pretrained(model)
-            config.update(hf_overrides or {})
+            overrides = hf_overrides or {}
+            config = config.get_text_config()
+            config.update(overrides.get("text_config", overrides))
             self.llm_engine = SimpleNamespace(model_config=SimpleNamespace(hf_text_config=config))
             state.config = config
 
     def client(**_):
-        info = {"vllm_config": {"model_config": state.server}}
+        info = {"vllm_config": {"model_config": state.server}, "version": state.version}
         response = SimpleNamespace(status_code=200 if state.server else 404, json=lambda: info)
         session = SimpleNamespace(get=lambda *_, **__: response)
         return SimpleNamespace(session=session, base_url="", init_communicator=lambda **_: None)
 
-    state, module = SimpleNamespace(server=None), ModuleType("vllm.entrypoints.llm")
+    state, module = SimpleNamespace(server=None, version="0.36.0"), ModuleType("vllm.entrypoints.llm")
     module.LLM = LLM
     monkeypatch.setitem(sys.modules, module.__name__, module)
     old = trl.__version__.startswith("0.")
@@ -149,9 +154,54 @@ def test_an_engine_that_was_started_before_the_scaling_is_refused(vllm, load, tm
         trainer.train()
 
 
-def test_vllm_is_refused_for_yarn_on_m_rope(vllm, tmp_path):
-    with pytest.raises(rope_patch.RopePatchError, match=r"M-RoPE models in another way.*use_vllm=False"):
-        with_vllm(scaled(tiny_model("qwen3_vl", max_position_embeddings=64)), tmp_path, "colocate")
+@pytest.mark.parametrize(
+    ("family", "release", "pruning", "is_right"),
+    [
+        ("qwen3_vl", "0.36.0", None, True),
+        ("qwen3_vl", "0.35.0", None, False),
+        ("qwen3_vl", "0.36.0", 0.5, False),
+        ("qwen2_5_vl", "0.36.0", None, False),
+    ],
+)
+def test_yarn_on_m_rope_is_refused_where_vllm_has_other_frequencies(family, release, pruning, is_right, vllm, tmp_path):
+    model = scaled(tiny_model(family, max_position_embeddings=64))
+    overrides = {"text_config": {"rope_parameters": dict(model.config.text_config.rope_parameters)}}
+    vllm.version = release
+    vllm.server = {"hf_overrides": overrides, "multimodal_config": {"video_pruning_rate": pruning}}
+    refusal = pytest.raises(rope_patch.RopePatchError, match=r"M-RoPE models in another way.*use_vllm=False")
+    with contextlib.nullcontext() if is_right else refusal:
+        assert with_vllm(model, tmp_path, "server").use_vllm
+
+
+def test_a_composite_config_needs_the_flag_in_its_text_config(vllm, tmp_path):
+    model = scaled(tiny_model("qwen3_vl", max_position_embeddings=64))
+    vllm.server = {"hf_overrides": {"rope_parameters": dict(model.config.text_config.rope_parameters)}}
+    with pytest.raises(rope_patch.RopePatchError, match=r"""--hf-overrides '{"text_config": {"rope_parameters"""):
+        with_vllm(model, tmp_path, "server")
+
+
+def test_any_trainers_engine_starts_with_the_scaling(vllm, load, tmp_path, monkeypatch):
+    monkeypatch.setattr("trl.trainer.distillation_trainer.is_vllm_available", lambda **_: True)
+    args = trl.DistillationConfig(tmp_path, **runs.QUIET, use_vllm=True, vllm_mode="colocate")
+    dataset = datasets.Dataset.from_list([{"prompt": ROW["prompt"]}] * 8)
+    trl.DistillationTrainer(scaled(load()), load(), args, dataset, processing_class=tiny_processor("qwen3", "left"))
+    assert vllm.config.rope_parameters["rope_type"] == "yarn"
+
+
+def test_an_asynchronous_trainer_is_given_the_flag(load, caplog):
+    # A stand-in for AsyncGRPOTrainer, which cannot be built without a server.
+    vllm_patch.check(SimpleNamespace(model=scaled(load()), vllm_client=SimpleNamespace()))
+    assert "cannot see whether" in caplog.text and "--hf-overrides" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_continuous_batching_is_said_to_round_float32_weights(dtype, load, tmp_path, caplog, monkeypatch):
+    rope_patch.apply(strict=True)
+    options = {"beta": 0.0, "bf16": True, "use_transformers_continuous_batching": True}
+    trainer = trainer_for("GRPO", load(dtype=dtype), tmp_path, **options)
+    monkeypatch.setattr(trainer, "_inner_training_loop", lambda *_, **__: None)
+    trainer.train()
+    assert ("rounds the trained float32 weights" in caplog.text) == (dtype == torch.float32)
 
 
 @pytest.mark.stacks
