@@ -212,6 +212,7 @@ class _Comparison:
 
     def _alone(self, sample: Sample, **changes: Any) -> Tensor:
         with contextlib.ExitStack() as stack:
+            stack.enter_context(frequencies.fixed_at(self.model, _reach(sample.arguments)))
             if (shown := sample.arguments.get("input_ids")) is not None and not torch.equal(
                 shown.cpu(), sample.ids[None]
             ):
@@ -228,7 +229,6 @@ class _Comparison:
         with (
             _as_stock(but=_NEEDED_ALONE),
             scoring.not_training(list(filter(backbones.is_model, self.model.modules()))),
-            frequencies.fixed_at(self.model, _reach(self.arguments)),
             scoring.deltas_kept(self.model, hidden=True),
         ):
             yield

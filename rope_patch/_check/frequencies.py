@@ -124,11 +124,11 @@ def history_kept(model: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def fixed_at(model: Any, reach: int) -> Iterator[None]:
-    """Frequencies that follow the length are by design those of the whole batch, so each sample alone gets those."""
+    """Give a sample the frequencies of its own length, whatever longer call the unpatched model remembers."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     with history_kept(model):
-        for rotary in filter(_follows_length, _rotaries(model)):
+        for rotary in (rotary for rotary in _rotaries(model) if getattr(rotary, "rope_type", None) == "dynamic"):
             inv_freq = ROPE_INIT_FUNCTIONS[rotary.rope_type](rotary.config, None, seq_len=reach)[0]
             vars(rotary).update(inv_freq=inv_freq.to(rotary.inv_freq.device), rope_type="default")
         yield

@@ -32,6 +32,8 @@ class ForwardContext:
     tools_return_images: bool = False
     # Whether the plugin's own collator has packed the batch, and made its position ids.
     packed_by_plugin: bool = False
+    # Under dynamic NTK or LongRoPE, the length that chooses each token's frequencies, if those differ in the batch.
+    sample_lengths: Any = None
     # What a vision model has found out about this batch, for its tower and its text model.
     media: Any = None
     # During a shared prefill: the functions to call in place of the text model and the vision tower.

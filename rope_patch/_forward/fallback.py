@@ -37,7 +37,7 @@ def packed_batch(model: Any, arguments: Arguments) -> Batch | None:
         return None
     if not record.shapes_fit(facts) or not (batch := text_model.read_batch(facts)[0]).packed:
         return None
-    if (obstacle := _why_it_cannot_be_unpacked(model, arguments, batch)) is None:
+    if (obstacle := why_it_cannot_be_unpacked(model, arguments, batch)) is None:
         return batch
     notices.say_once(
         f"packing {type(model).__name__}",
@@ -47,7 +47,7 @@ def packed_batch(model: Any, arguments: Arguments) -> Batch | None:
     return None
 
 
-def _why_it_cannot_be_unpacked(model: Any, arguments: Arguments, batch: Batch) -> str | None:
+def why_it_cannot_be_unpacked(model: Any, arguments: Arguments, batch: Batch) -> str | None:
     if model.config.model_type in READ_THEIR_PADDING:
         return "since its results change with the padding"
     own = backbones.own_class(model)

@@ -97,7 +97,7 @@ def plan(model: Any, arguments: Arguments, batch: Batch, contents: Array | None)
         )
         turn_off(reason, SHARED_PREFIXES)
     if batch.attention_mask is not None:
-        turn_off(_why_padding_is_scored(batch) or why_padding_moves_positions(model), DROPPED_PADDING)
+        turn_off(_why_padding_is_scored(batch), DROPPED_PADDING)
         if DROPPED_PADDING not in names and backbones.has_linear_attention(model):
             turn_off(f"linear attention shares prefixes only where {DROPPED_PADDING} is on.", SHARED_PREFIXES)
 
@@ -126,14 +126,9 @@ def _shares_too_little(model: Any, batch: Batch) -> bool:
     return _flatten(batch, _identities(batch, None), True, model) is None
 
 
-def why_padding_moves_positions(model: Any) -> str | None:
-    kinds = str(getattr(getattr(model, "rotary_emb", None), "rope_type", ""))
-    if "dynamic" in kinds or "longrope" in kinds:
-        return "with dynamic NTK and LongRoPE, the rotary frequencies depend on the padded length."
-    return None
-
-
 def _unsupported_call(model: Any, arguments: Arguments, batch: Batch) -> str | None:
+    if context.current().sample_lengths is not None:
+        return "the samples' lengths give them different rotary frequencies under dynamic NTK or LongRoPE."
     if batch.unclear is not None:
         return "the position ids do not mark clear sample boundaries. Pass cu_seq_lens_q, or leave them out."
     if arguments.get("output_attentions") or model.config.output_attentions:

@@ -1,4 +1,4 @@
-"""Guards against three faults of `generate`: gradient checkpointing, chunked prefill, and right padding."""
+"""Guards against faults of `generate`, such as gradient checkpointing, chunked prefill, and right padding."""
 
 from types import ModuleType
 from typing import Any
@@ -7,10 +7,12 @@ from torch import Tensor
 
 from rope_patch._batch.arguments import has_features, has_mrope_ids
 from rope_patch._batch.host import is_traced
+from rope_patch._generation import limits, recurrent_cache
 from rope_patch._models import backbones, releases
 from rope_patch._patching import Ledger, parameter_names, require
 from rope_patch._patching.ledger import Function
 from rope_patch._reporting import coverage, notices
+from rope_patch._rotary import sample_lengths
 
 
 def install(utils: ModuleType, ledger: Ledger) -> None:
@@ -28,6 +30,7 @@ def install(utils: ModuleType, ledger: Ledger) -> None:
 
     ledger.wrap(mixin, "_prepare_cache_for_generation", build)
     ledger.wrap(mixin, "generate", _without_checkpointing)
+    ledger.around(mixin, "generate", sample_lengths.within_generate)
 
 
 def _is_patched_decoder(model: Any) -> bool:
@@ -70,6 +73,9 @@ def _check_prompt(mixin: type, model: Any, options: Any, inputs: dict[str, Any])
             "generate() was given a prompt that ends in padding. That row continues from a pad token, so its new "
             'tokens are wrong. Set tokenizer.padding_side = "left".',
         )
+    if _is_patched_decoder(model):
+        limits.warn_of_switching_frequencies(model, options, mask)
+        limits.warn_of_misplaced_images(mixin, model, options, inputs, mask)
     if getattr(options, "prefill_chunk_size", None) is None or not _is_patched_decoder(model):
         return
     if cause := _what_chunking_loses(mixin, model, inputs, mask):
@@ -92,9 +98,7 @@ def _linear_attention(model: Any) -> list[Any]:
 
 
 def _has_other_recurrent_layers(model: Any) -> bool:
-    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    recurs = getattr(model, "_is_stateful", False) or not {"conv", "linear_attention"}.isdisjoint(layer_types)
-    return recurs and not _linear_attention(model)
+    return recurrent_cache.has_recurrent_layers(model) and not _linear_attention(model)
 
 
 def _what_chunking_loses(mixin: type, model: Any, inputs: dict[str, Any], mask: Tensor | None) -> str | None:

@@ -27,3 +27,17 @@ PACK_BY_MASKS = frozenset(_BY_MASKS.split())
 PROVED = PACK_BY_MASKS.union(_BY_UNPACKING.split())
 # Right padding changes their results, so even unpacking does not help.
 READ_THEIR_PADDING = frozenset({"cpmant", "prophetnet"})
+# These take a token's column for its position unless they get position ids.
+COUNT_LEFT_PADDING = frozenset(
+    """
+    bert bert_generation big_bird biogpt ctrl dory electra ernie git gpt2 gpt_bigcode gpt_neo hunyuan_v1_dense
+    hunyuan_v1_moe megatron_bert ministral3 mistral4 openai reformer rembert roc_bert whisper xglm
+    """.split()  # noqa: SIM905
+)
+# In these, left padding changes the results whatever the position ids are.
+NEED_RIGHT_PADDING = frozenset(
+    """
+    bart bigbird_pegasus blenderbot blenderbot_small llama4 marian mbart mvp pegasus plbart recurrent_gemma rwkv trocr
+    xlm xlstm
+    """.split()  # noqa: SIM905
+)

@@ -37,6 +37,8 @@ REPAIRS = {
     "holes in linear attention": Repair(("linear_attention_packing",), "padding-between-tokens"),
     "config_keys": Repair(("config_keys",), "mixed-rope-config-keys", outside_forward=True),
     "dynamic_ntk": Repair(("dynamic_ntk",), "dynamic-ntk-history", outside_forward=True),
+    "sample_frequencies": Repair(("dynamic_ntk",), "frequencies-of-the-longest-row"),
+    "left_padding": Repair(("left_padding",), "left-padding-as-positions"),
     "fp32_frequencies": Repair(("fp32_frequencies",), "rounded-inv-freq", outside_forward=True),
     "unsloth_table": Repair(_TABLE, "unsloth-short-rotary-table unsloth-positions-past-table", outside_forward=True),
     "unsloth_scaling": Repair(_TABLE, "unsloth-dropped-scaling unsloth-dynamic-ntk", outside_forward=True),

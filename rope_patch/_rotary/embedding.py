@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from rope_patch._forward import context
 from rope_patch._models import Family
 from rope_patch._patching import Function, Ledger, UpstreamChanged, require
 from rope_patch._patching.ledger import Site
-from rope_patch._rotary import dynamic, frequencies, length
+from rope_patch._rotary import dynamic, frequencies, length, sample_lengths
 
 DYNAMIC_NTK, FP32, CONFIG, LENGTH = "dynamic_ntk", "fp32_frequencies", "config_frequencies", "length_warning"
 
@@ -63,6 +64,9 @@ def _wrap_forward(rotary_class: type, patches: list[str], original: Function) ->
                 frequencies.compare_with_config(self, (*args, *kwargs.values()))
             if FP32 in patches:
                 frequencies.restore_fp32(self, can_rebuild)
+            by_sample = DYNAMIC_NTK in patches and context.current().sample_lengths is not None
+            if by_sample and (tables := sample_lengths.rotate_by_sample(original, self, *args, **kwargs)) is not None:
+                return tables
         if DYNAMIC_NTK in patches and (call := dynamic.dynamic_call(self, *args, **kwargs)) is not None:
             self = for_this_call(self, *call)
         return original(self, *args, **kwargs)

@@ -64,6 +64,8 @@ def loaded(given: Mapping[str, Any], modern: bool) -> Settings:
                 f"this transformers version ignores the config's {parameters or scaling}, so rope_patch applied it."
             )
             notices.repaired("config_keys", message)
+        if found.get("model_type") in ("phi3", "phi4_multimodal") and "long_factor" in (older[SCALING] or ()):
+            older |= _for_phi3_on_transformers_4(older[SCALING], found)
         return {key: value for key, value in found.items() if key != PARAMETERS} | older
     settled = {THETA: theta, SCALING: scaling, PARAMETERS: parameters or found.get(PARAMETERS) or None}
     return found | {key: value for key, value in settled.items() if key in found}
@@ -141,6 +143,16 @@ def for_transformers_4(parameters: Mapping[str, Any]) -> Settings:
     outer = {key: parameters[key] for key in (THETA, "partial_rotary_factor") if parameters.get(key) is not None}
     scaling = {key: value for key, value in parameters.items() if key not in (THETA, "partial_rotary_factor")}
     return {**outer, SCALING: None if scaling == {"rope_type": "default"} else scaling}
+
+
+def _for_phi3_on_transformers_4(scaling: Settings, config: Settings) -> Settings:
+    """Its config accepts exactly three keys in the scaling, and takes the factor from the two lengths."""
+    limit, original = _RELATED_KEYS[:2]
+    trained = config.get(original) or scaling[original]
+    if scaling.get("attention_factor") or scaling.get("factor") not in (None, config[limit] / trained):
+        raise RopePatchError("On transformers 4, Phi-3 cannot take this config's LongRoPE factor. Use transformers 5.")
+    factors = {key: scaling[key] for key in ("short_factor", "long_factor")}
+    return {SCALING: {"type": "longrope", **factors}, original: trained}
 
 
 def _moved_to_text_config(outer: Settings, name: str, modern: bool) -> Settings:

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import rope_patch
+from rope_patch._forward import context
 from rope_patch.testing._processors import IMAGE
 from tests.check.batches import in_rows, packed, words
 from tests.check.pages import IN_UNSLOTH, NOT_IN_THE_FORWARD, WITH_ADAPTERS
@@ -54,6 +56,16 @@ def placeholder_in_completion():
 
 def video_time_positions():
     return with_images("qwen2_5_vl", Sample("qwen2_5_vl").text(1).video(3, 2, 2, seconds=0.5).text(4))
+
+
+def frequencies_of_the_longest_row():
+    dynamic = {"rope_type": "dynamic", "factor": 4.0}
+    return model_of("llama", max_position_embeddings=16, rope_parameters=dynamic), in_rows(10, 40)
+
+
+def left_padding_as_positions():
+    config = transformers.GPT2Config(vocab_size=266, n_embd=32, n_layer=1, n_head=2, initializer_range=0.2)
+    return transformers.GPT2LMHeadModel(config).to(DEVICE).eval(), in_rows(4, 9, side="left")
 
 
 def packed_samples_see_each_other():
@@ -198,7 +210,8 @@ CASES = {
         single_row_padding_in_linear_attention, positions_mistaken_for_packing, dynamic_ntk_history, rounded_inv_freq,
         grpo_right_padding, rows_without_images, stale_rope_deltas, numbered_mask, packed_mrope_ids,
         padding_between_tokens, unset_inv_freq, mixed_rope_config_keys, hand_typed_rope_config,
-        rope_arguments_lose_theta, qwen3_5_flash_attention_nan,
+        rope_arguments_lose_theta, qwen3_5_flash_attention_nan, frequencies_of_the_longest_row,
+        left_padding_as_positions,
     )
 }  # fmt: skip
 # A repair that mends several pages names only one of them.
@@ -212,6 +225,7 @@ NAMED_AS = {
 NEWEST_IS_ENOUGH = (
     "grpo-right-padding", "rows-without-images", "stale-rope-deltas", "numbered-mask", "packed-mrope-ids",
     "padding-between-tokens", "unset-inv-freq", "hand-typed-rope-config", "rope-arguments-lose-theta",
+    "frequencies-of-the-longest-row", "left-padding-as-positions",
 )  # fmt: skip
 # Batches that no patch of the model can mend, and what is said of each.
 BEYOND_REPAIR = {
@@ -236,7 +250,9 @@ def test_every_page_has_a_case_or_a_reason_for_none():
 def test_a_fault_is_found(name, monkeypatch):
     def check():
         model, batch = CASES[name]()
-        return rope_patch.check(use_flash(model, monkeypatch) if "flash" in name else model, batch)
+        # Left padding is fixed only while a trainer scores rows.
+        with context.updated(trainer_model=model if name == "left-padding-as-positions" else None):
+            return rope_patch.check(use_flash(model, monkeypatch) if "flash" in name else model, batch)
 
     skipped = PAGES[name].patches[0]
     rope_patch.apply(skip=[skipped])

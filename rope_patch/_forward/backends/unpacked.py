@@ -8,6 +8,7 @@ from torch import Tensor
 from rope_patch._batch.arguments import Arguments, has_plain_mask
 from rope_patch._batch.record import Batch
 from rope_patch._errors import RopePatchError
+from rope_patch._forward import context
 from rope_patch._forward.layout import TokenLayout, scatter_outputs
 from rope_patch._models import distributed, releases
 from rope_patch._patching import Function
@@ -33,7 +34,9 @@ class UnpackedBackend:
         for layout in layouts:
             mask = self.batch.on_device(layout.attention_mask).long()
             mask = mask if has_plain_mask(arguments) else self._cut_mask(arguments["attention_mask"], layout)
-            outputs.append(forward(**layout.gather_arguments(arguments), attention_mask=mask))
+            lengths = context.current().sample_lengths
+            with context.updated(sample_lengths=None if lengths is None else lengths.flatten()[layout.gather_indices]):
+                outputs.append(forward(**layout.gather_arguments(arguments), attention_mask=mask))
         return scatter_outputs(outputs, layouts)
 
     def _layout(self, chosen: Tensor) -> TokenLayout:
@@ -83,9 +86,10 @@ def run_unpacked(model: Any, forward: Function, arguments: Arguments, batch: Bat
     output = backend.run(forward, kept, in_groups)
     if "logits" in getattr(output, "keys", tuple)():
         output["logits"] = output["logits"][:, slice(-last, None) if isinstance(last, int) else last]
-    notices.repaired(
-        "unpacked samples",
-        f"this batch packs several samples into a row, and the layers of {name} are not known to keep them apart. "
-        "Each now runs in a row of its own, and no cache is filled.",
-    )
+    if batch.packed:
+        notices.repaired(
+            "unpacked samples",
+            f"this batch packs several samples into a row, and the layers of {name} are not known to keep them apart. "
+            "Each now runs in a row of its own, and no cache is filled.",
+        )
     return output

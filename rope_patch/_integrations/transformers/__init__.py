@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from functools import partial
 
+from rope_patch._forward import left_padding
 from rope_patch._forward.context import DROPPED_PADDING, SHARED_PREFIXES
 from rope_patch._forward.vision import lost_pixels
 from rope_patch._generation import guards, position_history, recurrent_cache
@@ -58,6 +59,8 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
     yield Patch("packing", _ALL_MODELS, None, requires=("other_architectures",))
     yield Patch(adapted.NAME, _ALL_MODELS, adapted.install, requires=("other_architectures",))
     yield Patch(lost_pixels.NAME, _ALL_MODELS, None, requires=("other_architectures",))
+    yield Patch("left_padding", _ALL_MODELS, None, requires=("other_architectures",))
+    yield Patch("left_padding", "peft.peft_model", left_padding.install_for_peft)
     yield Patch("other_architectures", "peft.tuners.tuners_utils", architectures.install_for_peft)
     yield Patch("config_keys", "transformers.configuration_utils", config_keys.install)
     yield Patch("linear_attention_packing", "transformers.cache_utils", recurrent_cache.install)

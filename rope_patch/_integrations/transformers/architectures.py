@@ -5,15 +5,17 @@ import inspect
 import sys
 import weakref
 from contextlib import AbstractContextManager
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from rope_patch._batch.arguments import Arguments, has_plain_mask, tokens_of
-from rope_patch._forward import context, fallback, text_model
+from rope_patch._forward import context, fallback, left_padding, text_model
 from rope_patch._forward.backends.unpacked import run_unpacked
 from rope_patch._forward.vision import lost_pixels
+from rope_patch._generation import recurrent_cache
 from rope_patch._integrations.transformers.rotary.functions import LATENT, TEXT
 from rope_patch._integrations.transformers.vision import adapted
 from rope_patch._models import FOUND, PACK_BY_MASKS, PROVED, Family, adapters, all_families, backbones, modeling
@@ -21,7 +23,9 @@ from rope_patch._patching import Function, Ledger, origin, require
 from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Site
 from rope_patch._reporting import coverage, optimisations
+from rope_patch._rotary import sample_lengths
 
+_ALL_MODELS = "transformers.modeling_utils"
 # For each model that has been called: whether it is a causal text model.
 _is_text_model: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 
@@ -73,15 +77,28 @@ def _seeing_every_call(site: Site) -> Function:
         arguments, is_outermost = backbones.named_arguments(model, args, kwargs), context.current().model is None
         with _outermost_call(model, arguments) if is_outermost else contextlib.nullcontext():
             has_names = len(arguments) == len(args) + len(kwargs)
-            if (
-                _needs_the_fallback(model, arguments)
-                and has_names
-                and (batch := fallback.packed_batch(model, arguments))
-            ):
-                return run_unpacked(model, original, arguments, batch)
-            return original(*args, **kwargs)
+            needs_the_fallback = _needs_the_fallback(model, arguments)
+            if not (has_names and _is_text_model[model] and coverage.is_wanted(model)):
+                return original(*args, **kwargs)
+            run: Any = None
+            if needs_the_fallback and (batch := fallback.packed_batch(model, arguments)):
+                run = partial(run_unpacked, model, original, arguments, batch)
+            elif ("left_padding", _ALL_MODELS) in engine.active:
+                run = left_padding.corrected_call(model, original, arguments)
+            return _call_text_model(model, arguments, run or partial(original, *args, **kwargs))
 
     return call
+
+
+def _call_text_model(model: Any, arguments: Arguments, run: Function) -> Any:
+    is_guarded = ("generation_guards", "transformers.generation.utils") in engine.active
+    # The forward wrapper guards the gated delta rule, of which it knows more.
+    if is_guarded and recurrent_cache.has_recurrent_layers(model) and not text_model.packs_by_masks(model):
+        run = partial(recurrent_cache.guarded, arguments, run)
+    if not sample_lengths.follows_length(model):
+        return run()
+    with context.updated(sample_lengths=sample_lengths.of(model, arguments)):
+        return run()
 
 
 def _outermost_call(model: Any, arguments: Arguments) -> AbstractContextManager[None]:

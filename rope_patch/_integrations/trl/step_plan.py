@@ -20,6 +20,7 @@ from rope_patch._models.code_origin import unknown_method
 from rope_patch._patching import Function
 from rope_patch._patching.engine import engine
 from rope_patch._reporting import optimisations
+from rope_patch._rotary import sample_lengths
 
 GROUPING, MERGING = "grouped_completions", "merged_micro_batches"
 SCORE = "_get_per_token_logps_and_entropies"
@@ -66,8 +67,8 @@ class _Model:
         self.reason = None
         if SHARED_PREFIXES not in self._allowed:
             self.reason = f"it builds on {SHARED_PREFIXES}, which is off."
-        elif savings.why_padding_moves_positions(text_model):
-            self.reason = "with dynamic NTK and LongRoPE, the rotary frequencies depend on each micro-batch's length."
+        elif sample_lengths.follows_length(text_model):
+            self.reason = "with dynamic NTK and LongRoPE, rows of different lengths may not share their prompt."
         elif not self._holds_logits and trainer.is_fsdp_enabled and _trains_its_head(model):
             self.reason = (
                 "under FSDP, TRL's fused head reduces its gradient for some micro-batches only. Freeze lm_head."

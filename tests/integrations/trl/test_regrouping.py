@@ -233,7 +233,7 @@ def test_frequencies_that_follow_the_length_keep_trls_micro_batches(tmp_path):
     dynamic = {"max_position_embeddings": 8, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}
     rope_patch.apply(strict=True)
     grpo(tmp_path, config=dynamic).train()
-    assert "depend on each micro-batch's length" in said_of("grouped_completions")
+    assert "may not share their prompt" in said_of("grouped_completions")
 
 
 def dpo(folder, family="llama", trainer=None, **options):

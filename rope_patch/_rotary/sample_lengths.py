@@ -1,0 +1,110 @@
+"""Gives each sample the frequencies of its own length, under dynamic NTK and LongRoPE.
+
+Transformers chooses one set for the whole batch, by its largest position id.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rope_patch._batch import record
+from rope_patch._batch.arguments import Arguments, tokens_of
+from rope_patch._batch.host import is_traced
+from rope_patch._forward import context
+from rope_patch._models import releases
+from rope_patch._patching import Function
+from rope_patch._patching.views import shallow_copy
+from rope_patch._reporting import notices
+from rope_patch._rotary.settings import read_scaling
+
+# False for the rest of a call of `generate` whose cache would not follow a row's change of frequencies.
+enabled: ContextVar[bool] = ContextVar("sample_lengths", default=True)
+
+
+@contextlib.contextmanager
+def within_generate(*_: Any) -> Iterator[None]:
+    token = enabled.set(True)
+    try:
+        yield
+    finally:
+        enabled.reset(token)
+
+
+def follows_length(text_model: Any) -> bool:
+    return _is_by_length(getattr(getattr(text_model, "rotary_emb", None), "rope_type", ""))
+
+
+def _is_by_length(rope_type: Any) -> bool:
+    return "dynamic" in str(rope_type) or "longrope" in str(rope_type)
+
+
+def of(text_model: Any, arguments: Arguments) -> Tensor | None:
+    """For each token, on the host, the length that chooses its sample's frequencies, with 0 for the initial ones.
+
+    Returns None if the batch's own frequencies are right for every sample.
+    """
+    tokens, positions, mask = tokens_of(arguments), arguments.get("position_ids"), arguments.get("attention_mask")
+    if not isinstance(tokens, Tensor) or tokens.ndim < 2 or not tokens.numel() or is_traced(tokens):
+        return None
+    # The decode steps of a static cache may be compiled, and could then not follow the prefill.
+    if not enabled.get() or getattr(releases.cache_of(arguments), "is_compileable", False):
+        return None
+    scaling, (rows, length) = read_scaling(text_model.config), tokens.shape[:2]
+    has_mask = isinstance(mask, Tensor) and mask.ndim == 2
+    width = mask.shape[1] if has_mask else int(releases.past_length(arguments)) + length
+    # Short batches need no host sync, unless the caller's position ids may be longer than they are.
+    if (scaling.regime(width) is None and (positions is None or length == 1)) or not record.shapes_fit(arguments):
+        return None
+    ends = None if positions is None else positions.reshape(-1, *positions.shape[-2:])[-3:].amax(0).long().cpu() + 1
+    if length == 1:
+        lengths = ends if ends is not None else (mask != 0).sum(1, keepdim=True).cpu() if has_mask else None
+    else:
+        lengths = _by_sample(record.read(arguments, releases.past_length(arguments)), ends)
+    if lengths is None:
+        return None
+    distinct, indices = lengths.expand(rows, length).unique(return_inverse=True)
+    regimes = [scaling.regime(value) or 0 for value in distinct.tolist()]
+    of_batch = scaling.regime(width if ends is None else int(ends.max())) or 0
+    return None if set(regimes) == {of_batch} else torch.tensor(regimes, device="cpu")[indices]
+
+
+def _by_sample(batch: record.Batch, ends: Tensor | None) -> Tensor:
+    if ends is None:
+        ends = batch.counted_positions() + 1 + batch.past - (0 if batch.past_padding is None else batch.past_padding)
+    ends = ends.expand(batch.rows, -1) * (1 if batch.attention_mask is None else batch.attention_mask)
+    samples = (batch.first_tokens().cumsum(1) - 1).clamp(min=0)
+    return torch.zeros_like(ends).scatter_reduce(1, samples, ends, "amax").gather(1, samples)
+
+
+def rotate_by_sample(forward: Function, rotary: Any, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The output of a rotary embedding's `forward`, or None where the batch's own frequencies apply."""
+    lengths = context.current().sample_lengths
+    layer_type = None if isinstance(rotary.rope_type, str) else args[0] if args else kwargs.get("layer_type")
+    kind = rotary.rope_type.get(layer_type, "") if isinstance(rotary.rope_type, dict) else rotary.rope_type
+    # PhiMoE's forward works out its frequencies by itself.
+    is_own = "long_mscale" in read_scaling(rotary.config).parameters
+    if is_own or not _is_by_length(kind) or lengths.shape[1] != position_ids.shape[-1]:
+        return None
+    prefix, options = (f"{layer_type}_", {"layer_type": layer_type}) if layer_type else ("", {})
+    initialise = sys.modules["transformers.modeling_rope_utils"].ROPE_INIT_FUNCTIONS[kind]
+    rope_type = {**rotary.rope_type, layer_type: "default"} if layer_type else "default"
+    on_device, merged = lengths.to(x.device, non_blocking=True)[..., None], None
+    for length in lengths.unique().tolist():
+        inv_freq = getattr(rotary, f"{prefix}original_inv_freq").to(x.device)
+        inv_freq = initialise(rotary.config, x.device, seq_len=length, **options)[0] if length else inv_freq
+        fixed = shallow_copy(rotary, rope_type=rope_type, **{f"{prefix}inv_freq": inv_freq})
+        output = forward(fixed, x, position_ids, *args, **kwargs)
+        tables = [output] if isinstance(output, Tensor) else output
+        merged = [new.where(on_device == length, old) for new, old in zip(tables, merged or tables, strict=True)]
+    assert merged is not None
+    notices.repaired(
+        "sample_frequencies",
+        f"with {kind} scaling, transformers would give every sample the rotary frequencies of the batch's longest "
+        "row. Each now gets those of its own length.",
+    )
+    return merged[0] if isinstance(output, Tensor) else tuple(merged)
