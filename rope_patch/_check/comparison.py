@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from rope_patch._batch.arguments import has_mrope_ids, tokens_of
-from rope_patch._check import bound, frequencies, media, ranks, samples, scoring
+from rope_patch._check import bound, frequencies, gradients, media, ranks, samples, scoring
 from rope_patch._check.result import Errors, Finding, Place, Result, Unchecked
 from rope_patch._check.samples import Sample
 from rope_patch._errors import RopePatchError
@@ -63,7 +63,10 @@ def check(model: torch.nn.Module, batch: Mapping[str, Any]) -> Result:
         arguments, current = ranks.of_the_first(arguments, current)
         notes.append(Finding("The weights are sharded, so every rank checked the batch of rank 0."))
     with context.updated(**vars(current)), scoring.leaving_no_trace(called), _without_zero_weights(called):
-        result = _Comparison(called, inner, arguments).run()
+        comparison = _Comparison(called, inner, arguments)
+        result = comparison.run()
+        if result.ok and engine.applied and not torch.is_inference_mode_enabled():
+            result = _with_gradients(result, comparison, batch)
     if declared and engine.applied:
         notes.append(_verdict_on_declarations(", ".join(declared), called, result, len(tokens)))
     if not result.ok and (off := _what_is_off()):
@@ -84,6 +87,35 @@ def _without_zero_weights(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for weight in zeros:
             weight.zero_()
+
+
+def _with_gradients(result: Result, scored: "_Comparison", batch: Mapping[str, Any]) -> Result:
+    """Where the unpatched scores are wrong, the reference is the patched run that computes every token."""
+    is_unpatched = result.stock.ok and not result.causes
+    if not is_unpatched and not context.current().savings:
+        return result
+    if distributed.is_sharded(scored.model):
+        return replace(result, notes=(*result.notes, Finding("Gradients are not compared with sharded weights.")))
+    try:
+        comparison = gradients.Comparison(scored.called, scored.model, scored.arguments, batch, scored.targets)
+        if not comparison.weights:
+            return result
+        error, mismatch = comparison.mismatch(_as_stock if is_unpatched else _computing_every_token)
+    except Exception as failure:
+        note = Finding(f"Gradients were not compared, because of {type(failure).__name__}: {str(failure)[:200]}")
+        return replace(result, notes=(*result.notes, note))
+    if mismatch is None:
+        return replace(result, gradient_error=error)
+    reference = "the unpatched run" if is_unpatched else "a run that computes every token"
+    advice = f"Pass skip={sorted(context.BOTH_SAVINGS)}" if context.current().savings else "Call rope_patch.revert()"
+    text = f"The scores are right, but against {reference}, {mismatch}. {advice}, and report this."
+    return replace(result, gradient_error=error, mismatches=(Finding(text),))
+
+
+@contextlib.contextmanager
+def _computing_every_token() -> Iterator[None]:
+    with context.updated(savings=frozenset()), notices.withheld():
+        yield
 
 
 def _verdict_on_declarations(names: str, model: torch.nn.Module, result: Result, rows: int) -> Finding:
@@ -118,7 +150,7 @@ def _what_is_off() -> str | None:
         return "The plugin is not applied. Call rope_patch.apply(), and check again."
     repairing = {name for repair in REPAIRS.values() for name in repair.patches}
     off = sorted(repairing.intersection(each.name for each in engine.entries() if each.state == "skipped"))
-    return f"Patches that are skipped, and might mend this: {', '.join(off)}." if off else None
+    return f"Patches that are skipped, and might fix this: {', '.join(off)}." if off else None
 
 
 class _Comparison:

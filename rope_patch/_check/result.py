@@ -73,10 +73,14 @@ class Result:
     # Repairs of the data or the model, which stock's scores have had the benefit of.
     mended_earlier: tuple[Finding, ...] = ()
     notes: tuple[Finding, ...] = ()
+    # The relative error of the patched run's gradients, if they were compared.
+    gradient_error: float | None = None
+    # Where its loss or gradients are off by more than rounding.
+    mismatches: tuple[Finding, ...] = ()
 
     @property
     def ok(self) -> bool:
-        return self.patched.ok and not self.faults
+        return self.patched.ok and not self.faults and not self.mismatches
 
     @property
     def stock_ok(self) -> bool:
@@ -88,14 +92,17 @@ class Result:
 
     def __repr__(self) -> str:
         now, without = ("right" if ok else "WRONG" for ok in (self.ok, self.stock_ok))
-        lines = [
-            f"rope_patch.check: this run is {now}. Without the plugin it would be {without}.",
+        headline = f"rope_patch.check: this run is {now}. Without the plugin it would be {without}."
+        leading = [_wrapped(str(finding)) for finding in (*self.faults, *self.mismatches)]
+        table = [
             f"  {self.model} in {self.dtype}; batches {self.batches}, samples {self.samples}, tokens {self.tokens:,}",
             f"  {'':<9}{'samples off':<14}{'largest error':<16}at",
             self._row("patched", self.patched),
             self._row("stock", self.stock),
         ]
-        return "\n".join([*lines, *(_wrapped(str(each)) for each in self._sentences())])
+        # A table without a sample that is off would seem to contradict a fault that the samples have alone too.
+        table = table[:1] if leading and self.patched.ok and self.stock.ok else table
+        return "\n".join([headline, *leading, *table, *(_wrapped(str(sentence)) for sentence in self._sentences())])
 
     def _row(self, label: str, errors: Errors) -> str:
         if (worst := errors.worst) is None or errors.failure:
@@ -105,7 +112,7 @@ class Result:
         return f"  {label:<9}{f'{errors.samples_off} of {self.samples}':<14}{f'{errors.largest:.2g} nats':<16}{place}"
 
     def _sentences(self) -> list[str | Finding]:
-        said: list[str | Finding] = [*self.faults]
+        said: list[str | Finding] = []
         for subject, errors in (("As it runs now", self.patched), ("Without the plugin", self.stock)):
             if errors.failure:
                 said.append(f"{subject}, a batch fails: {errors.failure}")
@@ -115,6 +122,8 @@ class Result:
         lead = "Repaired, though stock's scores show no error above rounding" if self.stock.ok else "Cause"
         said += [f"{lead}: {cause}" for cause in self.causes]
         said += [f"Repaired earlier, also for stock's scores above: {each}" for each in self.mended_earlier]
+        if self.gradient_error is not None and not self.mismatches:
+            said.append(f"The loss and the gradients agree; the gradients differ by {self.gradient_error:.2%}.")
         if self.token_bound > _NEGLIGIBLE:
             said.append(
                 f"Rounding could hide a fault of up to {self.token_bound:.2g} nats at one token, or "
@@ -133,7 +142,8 @@ def combined(results: Sequence[Result]) -> Result:
     fields: dict[str, Any] = {name: _worst_of(every(name)) for name in ("patched", "stock")}
     fields |= {name: sum(every(name)) for name in ("batches", "samples", "tokens")}
     fields |= {name: max(every(name)) for name in ("token_bound", "mean_bound")}
-    for name in ("faults", "causes", "mended_earlier", "notes"):
+    fields["gradient_error"] = max((error for error in every("gradient_error") if error is not None), default=None)
+    for name in ("faults", "causes", "mended_earlier", "notes", "mismatches"):
         fields[name] = tuple(dict.fromkeys(finding for each in every(name) for finding in each))
     return replace(results[0], **fields)
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rope_patch._batch.arguments import Arguments
 from rope_patch._models import backbones
+from rope_patch._patching import Ledger
 from rope_patch._reporting import optimisations
 
 _LOGITS_AT_ONCE = 2**24
@@ -66,13 +67,17 @@ def score(called: Any, model: Any, arguments: Arguments, targets: Tensor) -> Ten
         elif (head := model.get_output_embeddings()) is not None:
             hooks.enter_context(head.register_forward_pre_hook(keep_one_token))
             hooks.enter_context(head.register_forward_hook(project, prepend=True))
-        # Unsloth edits the embeddings in place.
-        output = called(**{key: each.clone() if key == "inputs_embeds" else each for key, each in arguments.items()})
+        output = called(**with_own_embeddings(arguments))
     if not found:
         found.append(_log_probs(None, nn.Identity(), take_rows(output.logits), targets, output.logits.shape[-1]))
     if not (scores := found[0].float().cpu()).isfinite().all():
         raise FloatingPointError("the scores are not finite")
     return scores
+
+
+def with_own_embeddings(arguments: Arguments) -> dict[str, Any]:
+    """Unsloth edits the embeddings in place."""
+    return {key: value.clone() if key == "inputs_embeds" else value for key, value in arguments.items()}
 
 
 def _log_probs(config: Any, head: Callable[[Tensor], Tensor], states: Tensor, targets: Tensor, width: int) -> Tensor:
@@ -107,10 +112,22 @@ def leaving_no_trace(model: Any) -> Iterator[None]:
                 [each for each in model.modules() if not (backbones.is_model(each) or isinstance(each, nn.Linear))]
             )
         )
+        stack.enter_context(_without_functional_dropout())
         for module in model.modules():
             if hasattr(module, "reshard"):
                 stack.callback(_reshard, module, list(map(id, module.parameters())))
         yield
+
+
+@contextlib.contextmanager
+def _without_functional_dropout() -> Iterator[None]:
+    """Some models, such as Starcoder2, call the function with their own mode."""
+    ledger = Ledger()
+    ledger.wrap(nn.functional, "dropout", lambda _: lambda input, *args, **kwargs: input)
+    try:
+        yield
+    finally:
+        ledger.undo()
 
 
 @contextlib.contextmanager

@@ -96,7 +96,8 @@ class Watch:
     def _checking(self, original: Function) -> Function:
         @torch.compiler.disable(recursive=False)
         def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if self._inside:
+            # Some trainers route their loss through the model's `__call__`, with arguments of their own.
+            if self._inside or (args and not isinstance(args[0], torch.Tensor | None)):
                 return original(module, *args, **kwargs)
             self._inside = True
             try:
@@ -125,4 +126,9 @@ class Watch:
                 self.outcomes.append(check(module, arguments))
             except Unchecked as reason:
                 self.outcomes.append(str(reason))
+            except Exception as error:
+                # The other ranks would wait for this one in the middle of their check.
+                if distributed.is_sharded(module):
+                    raise
+                self.outcomes.append(f"The check itself failed with {error!r}.")
         self._after_each()

@@ -22,11 +22,16 @@ def is_model_class(cls: type) -> bool:
     return issubclass(cls, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
 
 
+def is_layer(module: Any) -> bool:
+    return isinstance(
+        module, getattr(sys.modules.get("transformers.modeling_layers"), "GradientCheckpointingLayer", ())
+    )
+
+
 def around_the_layers(model: torch.nn.Module) -> Iterator[Any]:
     """Like `modules`, but not into the layers, which hold no model and, with adapters, thousands of modules."""
-    layer = getattr(sys.modules.get("transformers.modeling_layers"), "GradientCheckpointingLayer", ())
     yield model
-    for child in () if isinstance(model, layer) else model.children():
+    for child in () if is_layer(model) else model.children():
         yield from around_the_layers(child)
 
 

@@ -204,7 +204,7 @@ def test_only_the_patched_scores_come_from_each_token_once(monkeypatch):
     with rope_patch.each_token_once():
         result = rope_patch.check(model, same_beginning())
     assert result.ok and result.stock_ok and "each token computed once" in words(result)
-    assert shapes == [(1, 15), (2, 12), *[(1, 12), (1, 9)] * 3, (1, 12)]
+    assert shapes == [(1, 15), (2, 12), *[(1, 12), (1, 9)] * 3, (1, 12), (2, 12), (1, 15)]
 
 
 def test_a_fault_that_only_sharing_has_is_found(monkeypatch):

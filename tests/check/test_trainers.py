@@ -1,10 +1,13 @@
 """`RopePatchCallback(check=True)` in the real trainers."""
 
+import datasets
 import pytest
 import torch
 import transformers
+import trl
 
 import rope_patch
+from rope_patch.testing import tiny_processor
 from tests.check.batches import packed, words
 from tests.forward.vision.reference import model_of
 from tests.forward.vision.training import QUIET
@@ -61,3 +64,22 @@ def test_a_wrong_run_is_stopped_before_its_first_update(tmp_path):
 def test_a_run_of_one_batch_gets_its_verdict(tmp_path, capsys):
     packing_trainer(tmp_path, model_of("llama")).train()
     assert "this run is right. Without the plugin it would be WRONG" in capsys.readouterr().out
+
+
+def test_a_check_that_fails_says_why_and_lets_training_go_on(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("rope_patch._check.samples.take_apart", lambda *_: 1 / 0)
+    assert packing_trainer(tmp_path, model_of("llama")).train().global_step == 1
+    assert "The check itself failed with ZeroDivisionError" in caplog.text
+
+
+def test_distillation_is_checked(tmp_path, capsys):
+    args = trl.DistillationConfig(
+        tmp_path, **{**QUIET, "max_steps": 1}, per_device_train_batch_size=2, max_completion_length=3
+    )
+    dataset = datasets.Dataset.from_list([{"prompt": "a"}, {"prompt": "a longer one"}])
+    options = {
+        "processing_class": tiny_processor("qwen3", "left"),
+        "callbacks": [rope_patch.RopePatchCallback(check=True)],
+    }
+    trl.DistillationTrainer(model_of("qwen3"), model_of("qwen3"), args, dataset, **options).train()
+    assert "this run is right" in capsys.readouterr().out

@@ -56,4 +56,6 @@ def test_a_clean_batch_passes_with_lora_and_yarn(tmp_path, caplog):
     mask = (positions(0, 6) < positions(4, 8, 2).T).long()
     result = rope_patch.check(model.train(), {"input_ids": tokens(6, 2), "attention_mask": mask})
     assert result.ok and result.samples == 2, str(result)
+    assert (result.gradient_error is not None) == result.stock.ok, str(result)
+    assert all(weight.grad is None for weight in model.parameters())
     assert 'scaling="yarn"' not in caplog.text
