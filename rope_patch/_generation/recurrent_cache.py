@@ -59,8 +59,9 @@ def guarded(arguments: Arguments, run: Function) -> Any:
     check(given := releases.cache_of(arguments))
     output, mask = run(), arguments.get("attention_mask")
     cache = given if given is not None or isinstance(output, Tensor) else releases.cache_of(output)
-    has_mask = isinstance(mask, Tensor) and mask.ndim == 2 and not is_traced(mask)
-    if hasattr(cache, "__dict__") and has_mask and tokens_of(arguments).shape[1] > 1:
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or is_traced(mask):
+        return output
+    if hasattr(cache, "__dict__") and tokens_of(arguments).shape[1] > 1:
         cause = "it ran through padding that follows a token. Pad on the left, and start each turn with a new cache"
         setattr(cache, _INVALID, cause if ((mask[:, :-1] != 0) & (mask[:, 1:] == 0)).any() else None)
     return output

@@ -55,14 +55,14 @@ def of(text_model: Any, arguments: Arguments) -> Tensor | None:
     if not enabled.get() or getattr(releases.cache_of(arguments), "is_compileable", False):
         return None
     scaling, (rows, length) = read_scaling(text_model.config), tokens.shape[:2]
-    has_mask = isinstance(mask, Tensor) and mask.ndim == 2
-    width = mask.shape[1] if has_mask else int(releases.past_length(arguments)) + length
+    mask = mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
+    width = mask.shape[1] if mask is not None else int(releases.past_length(arguments)) + length
     # Short batches need no host sync, unless the caller's position ids may be longer than they are.
     if (scaling.regime(width) is None and (positions is None or length == 1)) or not record.shapes_fit(arguments):
         return None
     ends = None if positions is None else positions.reshape(-1, *positions.shape[-2:])[-3:].amax(0).long().cpu() + 1
     if length == 1:
-        lengths = ends if ends is not None else (mask != 0).sum(1, keepdim=True).cpu() if has_mask else None
+        lengths = ends if ends is not None or mask is None else (mask != 0).sum(1, keepdim=True).cpu()
     else:
         lengths = _by_sample(record.read(arguments, releases.past_length(arguments)), ends)
     if lengths is None:

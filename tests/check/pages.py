@@ -17,6 +17,7 @@ NOT_IN_THE_FORWARD = {
     "right-padded-generate": "generate continues from the wrong column",
     "stale-linear-attention-state": "only a call that continues a cache is wrong",
     "image-packing-refused": "the trainer refuses before it makes a batch",
+    "audio-left-out": "the trainer fails before it makes a batch, or drops the audio",
     "media-left-out": "the trainer drops the images with their placeholders",
     "old-trl-token-types": "the trainer fails, or makes a batch as in drifted-token-types or missing-token-types",
     "preference-row-without-image": "the collator fails before it makes a batch",

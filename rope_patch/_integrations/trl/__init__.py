@@ -5,6 +5,7 @@ from functools import partial
 from types import ModuleType
 
 from rope_patch._integrations.trl import (
+    audio,
     collators,
     conversations,
     grpo,
@@ -31,6 +32,8 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
         yield vision(_MODULES[name], partial(grpo.install, trainer), superseded=partial(replaced_by_unsloth, trainer))
     for name in ("SFT", "DPO", "KTO"):
         yield vision(_MODULES[name], partial(collators.install, f"{name}Trainer"))
+    for name in ("SFT", "GRPO", "RLOO"):
+        yield Patch("trl_audio", _MODULES[name], partial(audio.install, f"{name}Trainer"))
     yield vision(_EXPERIMENTAL_KTO, partial(collators.install, "KTOTrainer"))
     yield vision(_MODULES["Reward"], ignored.install_reward)
     for module in _ONLINE_DPO:

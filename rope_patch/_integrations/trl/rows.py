@@ -68,6 +68,10 @@ def kinds_in(row: Row) -> set[str]:
     )
 
 
+def has_audio(row: Row) -> bool:
+    return any(part.get("type") == "audio" for key in _conversations(row) for part in _parts(row[key]))
+
+
 def sources_in(messages: Sequence[Row], kind: str) -> list[Any]:
     """What each of the messages' parts of one kind holds, or None for a placeholder that a column fills."""
     shown = [message for message in messages if kind == "video" or message.get("role") != "tool"]

@@ -129,7 +129,7 @@ def _check_server(client: Any, policy: Any, yarn: Scaling) -> None:
     given = outermost = served.get("hf_overrides") or {}
     for name in (path := _path_to_text_config(policy)):
         given = given.get(name) or {}
-    found = given.get("rope_parameters") or given.get("rope_scaling")
+    found: Any = given.get("rope_parameters") or given.get("rope_scaling")
     found = found.get(merging.FULL) if spelling.by_layer_type(found) else found
     # In a nested config, vLLM merges the override into the checkpoint's settings.
     kept = {key: yarn.parameters.get(key) for key in KEPT_KEYS if path}
