@@ -42,6 +42,11 @@ def check(model: torch.nn.Module, batch: Mapping[str, Any]) -> Result:
         model: A causal language, vision-language or reward model, in the mode in which it is used.
         batch: The arguments, as they would be passed to the model.
     """
+    return check_collated(model, batch, None)
+
+
+def check_collated(model: torch.nn.Module, batch: Mapping[str, Any], collator: Any) -> Result:
+    """`check`, for a batch from this collator of a trainer, or with None for one that the user has built."""
     if not isinstance(model, torch.nn.Module):
         raise RopePatchError(f"model must be a loaded torch.nn.Module, not {type(model).__name__}.")
     tokens = tokens_of(batch) if isinstance(batch, Mapping) else None
@@ -63,7 +68,7 @@ def check(model: torch.nn.Module, batch: Mapping[str, Any]) -> Result:
         arguments, current = ranks.of_the_first(arguments, current)
         notes.append(Finding("The weights are sharded, so every rank checked the batch of rank 0."))
     with context.updated(**vars(current)), scoring.leaving_no_trace(called), _without_zero_weights(called):
-        comparison = _Comparison(called, inner, arguments)
+        comparison = _Comparison(called, inner, arguments, collator)
         result = comparison.run()
         if result.ok and engine.applied and not torch.is_inference_mode_enabled():
             result = _with_gradients(result, comparison, batch)
@@ -154,8 +159,8 @@ def _what_is_off() -> str | None:
 
 
 class _Comparison:
-    def __init__(self, called: Any, model: Any, arguments: dict[str, Any]) -> None:
-        self.called, self.model, self.arguments = called, model, arguments
+    def __init__(self, called: Any, model: Any, arguments: dict[str, Any], collator: Any) -> None:
+        self.called, self.model, self.arguments, self.collator = called, model, arguments, collator
         self.dtypes: set[torch.dtype] = set()
         self.result = Result(type(model).__name__, _name(model.dtype), Errors(), Errors())
 
@@ -186,7 +191,7 @@ class _Comparison:
             samples=len(self.samples),
             tokens=sum(self.lengths),
             faults=(
-                *media.without_features(self.model, self.arguments),
+                *media.without_features(self.model, self.arguments, self.collator),
                 *frequencies.unlike_the_configs(self.model, _reach(self.arguments)),
                 *lost,
             ),

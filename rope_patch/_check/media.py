@@ -46,11 +46,11 @@ def assign(model: Any, arguments: Arguments, media: dict[str, Any], samples: lis
     return notes
 
 
-def without_features(model: Any, arguments: Arguments) -> Iterator[Finding]:
+def without_features(model: Any, arguments: Arguments, collator: Any) -> Iterator[Finding]:
     for kind, row in placeholders.unfilled(model.config, arguments, context.current().prompt_length):
         yield Finding(
             f"Row {row} has {kind} placeholders, but the batch has no {kind} data, so the model trains on the "
-            "placeholders alone. Have the collator pass on everything that the processor returns."
+            f"placeholders alone. {_advice_on_lost_media(collator)}"
         )
 
 
@@ -156,3 +156,14 @@ def _assign_by_counts(key: str, value: Any, samples: list[Sample], token: int | 
         raise Unchecked(f"It is unclear which of the {entries} entries of {key} belong to which sample.")
     for row in counts.nonzero()[0]:
         samples[row].arguments[key] = value[slice(*rows.searchsorted([row, row + 1]).tolist())]
+
+
+def _advice_on_lost_media(collator: Any) -> str:
+    if collator is None:
+        return "Pass the model everything that the processor returns."
+    if str(getattr(collator, "__module__", "")).startswith(("trl.", "transformers.")):
+        return (
+            "The trainer's own collator left it out. Give the trainer the model's processor as processing_class, and "
+            "put images into a dataset column named 'images'. Other media may need a data_collator of your own."
+        )
+    return "Have your collator pass on everything that the processor returns."

@@ -10,7 +10,7 @@ import wrapt
 
 from rope_patch._batch.arguments import tokens_of
 from rope_patch._check import scoring
-from rope_patch._check.comparison import check
+from rope_patch._check.comparison import check_collated
 from rope_patch._check.result import Finding, Result, Unchecked, combined
 from rope_patch._models import backbones, distributed
 from rope_patch._patching import Ledger
@@ -39,7 +39,9 @@ class Watch:
         self._only, self._after_each = model, after_each
         self._ledger, self._is_open, self._inside = Ledger(), True, False
         self._models = weakref.WeakSet(() if model is None else filter(backbones.is_model, model.modules()))
+        self._collator: Any = None
         self._cover_ways_in()
+        self.wrap("transformers.trainer", "Trainer", "compute_loss_context_manager", self._noting_the_trainer)
         self.wrap("rope_patch._patching.engine", "Engine", "apply", self._staying_on_top)
         if model is None:
             self.wrap("transformers.modeling_utils", "PreTrainedModel", "post_init", self._remembering)
@@ -86,6 +88,13 @@ class Watch:
 
         return apply_and_cover
 
+    def _noting_the_trainer(self, method: Function) -> Function:
+        def note(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            self._collator = trainer.data_collator
+            return method(trainer, *args, **kwargs)
+
+        return note
+
     def _remembering(self, post_init: Function) -> Function:
         def remember(model: Any, *args: Any, **kwargs: Any) -> Any:
             self._models.add(model)
@@ -123,7 +132,7 @@ class Watch:
             module = next(owners, module)
         if len(self.outcomes) < BATCHES:
             try:
-                self.outcomes.append(check(module, arguments))
+                self.outcomes.append(check_collated(module, arguments, self._collator))
             except Unchecked as reason:
                 self.outcomes.append(str(reason))
             except Exception as error:

@@ -5,9 +5,11 @@ import pytest
 import torch
 import transformers
 import trl
+from transformers import default_data_collator
 
 import rope_patch
 from rope_patch.testing import tiny_processor
+from rope_patch.testing._processors import IMAGE
 from tests.check.batches import packed, words
 from tests.forward.vision.reference import model_of
 from tests.forward.vision.training import QUIET
@@ -83,3 +85,20 @@ def test_distillation_is_checked(tmp_path, capsys):
     }
     trl.DistillationTrainer(model_of("qwen3"), model_of("qwen3"), args, dataset, **options).train()
     assert "this run is right" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("collator", "advice"),
+    [
+        (None, "The trainer's own collator left it out"),
+        (lambda rows: default_data_collator(rows), "Have your collator"),
+    ],
+)
+def test_lost_pixels_lead_the_verdict_with_advice_that_fits_the_collator(collator, advice, tmp_path):
+    arguments = transformers.TrainingArguments(tmp_path, **{**QUIET, "max_steps": 1})
+    rows, callback = [{"input_ids": [5, IMAGE, 6], "labels": [5, -100, 6]}], rope_patch.RopePatchCallback(check=True)
+    rope_patch.apply(skip=["multimodal_positions", "missing_media"])
+    with pytest.raises(rope_patch.RopePatchError) as verdict:
+        transformers.Trainer(model_of("qwen3_vl"), arguments, collator, rows, callbacks=[callback]).train()
+    assert str(verdict.value).splitlines()[1].startswith("  Row 0 has image placeholders")
+    assert advice in words(verdict.value) and "samples off" not in words(verdict.value)
