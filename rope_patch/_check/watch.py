@@ -12,6 +12,7 @@ from rope_patch._batch.arguments import tokens_of
 from rope_patch._check import scoring
 from rope_patch._check.comparison import check_collated
 from rope_patch._check.result import Finding, Result, Unchecked, combined
+from rope_patch._generation import logprob_gap
 from rope_patch._models import backbones, distributed
 from rope_patch._patching import Ledger
 from rope_patch._patching.ledger import Function
@@ -39,7 +40,8 @@ class Watch:
         self._only, self._after_each = model, after_each
         self._ledger, self._is_open, self._inside = Ledger(), True, False
         self._models = weakref.WeakSet(() if model is None else filter(backbones.is_model, model.modules()))
-        self._collator: Any = None
+        self._trainer: Any = None
+        self._rollouts: tuple[str, bool] | None = None
         self._cover_ways_in()
         self.wrap("transformers.trainer", "Trainer", "compute_loss_context_manager", self._noting_the_trainer)
         self.wrap("rope_patch._patching.engine", "Engine", "apply", self._staying_on_top)
@@ -57,12 +59,12 @@ class Watch:
         wrapt.register_post_import_hook(install, module)
 
     def close(self) -> None:
-        self._is_open, self._only = False, None
+        self._is_open, self._only, self._trainer = False, None, None
         self._ledger.undo()
 
     def verdict(self, of_all_ranks: bool) -> Result | str:
         """The result so far, or why there is none."""
-        own = tuple(self.outcomes)
+        own = tuple(self._with_rollouts(outcome) for outcome in self.outcomes)
         # Ranks that share their weights have checked the same batches.
         outcomes = [
             each for rank in dict.fromkeys(distributed.from_every_rank(own) if of_all_ranks else [own]) for each in rank
@@ -74,6 +76,17 @@ class Watch:
         return replace(
             result, notes=(*result.notes, *(Finding(f"A batch was not checked. {each}") for each in reasons))
         )
+
+    def _with_rollouts(self, outcome: Result | str) -> Result | str:
+        gap = None if self._trainer is None else logprob_gap.running_for(self._trainer.model)
+        # The latest is kept, since the gap is forgotten at each log.
+        self._rollouts = (gap and gap.verdict()) or self._rollouts
+        if isinstance(outcome, str) or self._rollouts is None:
+            return outcome
+        text, is_fault = self._rollouts
+        if is_fault:
+            return replace(outcome, faults=(*outcome.faults, Finding(f"The {text}")))
+        return replace(outcome, notes=(*outcome.notes, Finding(f"The {text}")))
 
     def _cover_ways_in(self) -> None:
         for place in _WAYS_IN:
@@ -90,7 +103,7 @@ class Watch:
 
     def _noting_the_trainer(self, method: Function) -> Function:
         def note(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            self._collator = trainer.data_collator
+            self._trainer = trainer
             return method(trainer, *args, **kwargs)
 
         return note
@@ -132,7 +145,7 @@ class Watch:
             module = next(owners, module)
         if len(self.outcomes) < BATCHES:
             try:
-                self.outcomes.append(check_collated(module, arguments, self._collator))
+                self.outcomes.append(check_collated(module, arguments, getattr(self._trainer, "data_collator", None)))
             except Unchecked as reason:
                 self.outcomes.append(str(reason))
             except Exception as error:

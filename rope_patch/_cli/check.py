@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from rope_patch._check.result import Result
 from rope_patch._check.watch import BATCHES, Watch
 from rope_patch._cli import run
+from rope_patch._generation.logprob_gap import LogProbGap
 from rope_patch._models import distributed
 from rope_patch._patching.ledger import Function
 
@@ -36,6 +37,8 @@ class _Stopper:
         self.verdict: Result | str | None = None
         self.steps = 0
         self.watch = Watch(after_each=self._after_batch)
+        self.gap: LogProbGap | None = None
+        self.watch.wrap("transformers.trainer", "Trainer", "train", self._comparing_rollouts)
         for place in _SAVERS:
             self.watch.wrap(*place, self._not_after_training)
         for place in _LAUNCHERS:
@@ -46,6 +49,18 @@ class _Stopper:
         # Every rank comes here, however many batches it has had.
         if distributed.several_ranks() or self.steps >= BATCHES:
             self._stop(self.verdict or self.watch.verdict(of_all_ranks=True))
+        if self.gap is not None:  # The rollouts so far are from the weights before this step.
+            self.gap.end_step()
+            self.gap.begin_step()
+
+    def _comparing_rollouts(self, train: Function) -> Function:
+        def train_and_compare(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            if hasattr(trainer.args, "num_generations"):
+                self.gap = LogProbGap(trainer.model, trainer.args)
+                self.gap.begin_step()
+            return train(trainer, *args, **kwargs)
+
+        return train_and_compare
 
     def _after_batch(self) -> None:
         last = self.watch.outcomes[-1]
@@ -77,7 +92,7 @@ def main(script: str, *arguments: str, as_json: bool) -> int:
             if stopper.verdict is None and not (isinstance(error, SystemExit) and not error.code):
                 traceback.print_exc()
                 failure = f"{type(error).__name__}: {error}"
-    verdict = stopper.verdict or stopper.watch.verdict(of_all_ranks=False)
+        verdict = stopper.verdict or stopper.watch.verdict(of_all_ranks=False)
     found: dict[str, Any]
     found = verdict.to_dict() if isinstance(verdict, Result) else {"ok": None, "stock_ok": None, "unchecked": verdict}
     text = str(verdict) if isinstance(verdict, Result) else f"rope_patch.check: nothing was checked. {verdict}"

@@ -18,7 +18,7 @@ from rope_patch._reporting import notices
 # The mean gap that rounding explains at temperature 1, with a wide margin: in 16 bits or fewer, and in fp32 or TF32.
 HALF_PRECISION_LIMIT, FULL_PRECISION_LIMIT = 0.1, 0.01
 
-# For each model that is in the middle of an optimiser step. The callback owns the comparison.
+# For each model that is in the middle of an optimiser step. The callback or `check` owns the comparison.
 _running: "weakref.WeakValueDictionary[int, LogProbGap]" = weakref.WeakValueDictionary()
 
 
@@ -78,23 +78,34 @@ class LogProbGap:
                 self._total += float(np.nansum(gap))
                 self._count += int(np.count_nonzero(~np.isnan(gap)))
 
-    def take_mean(self) -> float | None:
-        """The mean absolute gap since the last call, if any token was compared. It warns of one that is too large."""
+    def verdict(self) -> tuple[str, bool] | None:
+        """A sentence on the gap since the last log and whether it shows a fault, or None if no token was compared."""
         if not self._count:
             return None
-        mean, self._total, self._count = self._total / self._count, 0.0, 0
-        is_half = self._is_mixed_precision or any(weight.element_size() < 4 for weight in self._model.parameters())
-        limit = (HALF_PRECISION_LIMIT if is_half else FULL_PRECISION_LIMIT) / min(self.temperature, 1.0)
-        if mean > limit:
-            cause = "The two may see different positions or inputs. check=True tests the training pass."
-            if self._has_noise or eligibility.has_dropout(self._model.modules()):
-                cause = "Dropout or NEFTune's noise is on, which may be all there is to it. Turn it off to find out."
-            notices.say_once(
-                "logprob_gap",
-                f"the sampled tokens' log-probs differ by {mean:.3f} on average between generate() and the training "
-                f"pass, and rounding explains at most {limit:.2f}. {cause}",
+        mean, limit = self._total / self._count, self._limit()
+        text = f"sampled tokens' log-probs differ by {mean:.2g} on average between generate() and the training pass"
+        if mean <= limit:
+            return f"{text}, which is rounding.", False
+        text = f"{text}, and rounding explains at most {limit:.2f}."
+        if self._has_noise or eligibility.has_dropout(self._model.modules()):
+            return (
+                f"{text} Dropout or NEFTune's noise is on, which may be all there is to it. Turn it off to find out.",
+                False,
             )
+        return f"{text} The two may see different positions or inputs.", True
+
+    def take_mean(self) -> float | None:
+        """The mean absolute gap since the last call, if any token was compared. It warns of one that is too large."""
+        if (verdict := self.verdict()) is None:
+            return None
+        mean, self._total, self._count = self._total / self._count, 0.0, 0
+        if mean > self._limit():
+            notices.say_once("logprob_gap", f"the {verdict[0]}")
         return mean
+
+    def _limit(self) -> float:
+        is_half = self._is_mixed_precision or any(weight.element_size() < 4 for weight in self._model.parameters())
+        return (HALF_PRECISION_LIMIT if is_half else FULL_PRECISION_LIMIT) / min(self.temperature, 1.0)
 
 
 class Recorder:

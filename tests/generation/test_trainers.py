@@ -6,6 +6,7 @@ import torch
 import trl
 
 import rope_patch
+from rope_patch._cli import check as check_command
 from rope_patch._generation import graph_layers
 from rope_patch._generation.logprob_gap import LogProbGap
 from rope_patch.testing import tiny_processor
@@ -114,3 +115,24 @@ def test_each_turn_of_a_row_with_tool_calls_is_compared(tmp_path):
     row = torch.tensor([[pad, pad, *prompt, *call, *result, *answer, pad]])
     gap.compare(row, row != pad, torch.tensor([[-1.0, -1.5, -30, -2, -2, -3, -40]]))
     assert gap.take_mean() == pytest.approx((0.5 + 1) / 5)
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_check_compares_the_rollouts(is_faulty, tmp_path, capsys):
+    trainer = trainer_for("GRPO", tmp_path, callbacks=[rope_patch.RopePatchCallback(check=True)], max_steps=1)
+    # A stand-in for a fault in decoding.
+    trainer.model.model.norm.register_forward_hook(lambda _, x, y: -y if is_faulty and y.shape[1] == 1 else y)
+    if is_faulty:
+        with pytest.raises(rope_patch.RopePatchError, match=r"WRONG.*\n  The sampled tokens' log-probs differ"):
+            trainer.train()
+    else:
+        trainer.train()
+        assert "training pass, which is rounding" in " ".join(capsys.readouterr().out.split())
+
+
+def test_the_command_compares_the_rollouts(tmp_path, capsys):
+    script = tmp_path / "train.py"
+    script.write_text(f"import {__name__} as test\ntest.trainer_for('GRPO', {str(tmp_path)!r}).train()")
+    rope_patch.apply(strict=True)
+    assert check_command.main(str(script), as_json=False) == 0
+    assert "training pass, which is rounding" in " ".join(capsys.readouterr().out.split())
