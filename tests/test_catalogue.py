@@ -34,6 +34,7 @@ NO_FAULT = {
     "unsloth_kernels",
     "length_warning", "trainer_logs", "unsloth_loader", "device_map_hooks", "other_architectures", "shared_prefixes",
     "dropped_padding", "grouped_turns", "trainer_switches", "grouped_completions", "merged_micro_batches",
+    "shared_prefill", "graph_decoding", "logprob_gap",
 }  # fmt: skip
 
 

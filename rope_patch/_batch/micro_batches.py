@@ -86,6 +86,7 @@ def join(rows: Sequence[Row], pixels: bool = True) -> dict[str, Any]:
 def _sum_of_some_pixels(batch: dict[str, Any], index: int) -> Tensor:
     """This tells images and videos apart well enough to estimate a cost. Sharing compares them in full."""
     media = [video[VIDEO.pixels] for video in batch["row_videos"][index]] if batch.get("row_videos") else []
+    media += [image[IMAGE.pixels] for image in batch["row_images"][index]] if batch.get("row_images") else []
     media += [] if batch.get(IMAGE.pixels) is None else [batch[IMAGE.pixels][index]]
     total = batch["prompt_ids"].new_zeros((), dtype=torch.float32)
     return sum((pixels.flatten()[::97].float().sum().to(total.device) for pixels in media), total)

@@ -154,7 +154,9 @@ def _judge_class(cls: Any, family: str, parent: str) -> tuple[str | None, frozen
     if cls in declared and declared[cls] is cls.forward:
         return None, frozenset({"forward", "_old_forward"}), own_family or family, "declared"
     is_torch_layer = issubclass(cls, _TOKENWISE) or (parent == "declared" and _is_covered_by_a_declaration(cls))
-    is_upstream = own_family in files or any(map(KNOWN_CLASSES.match, files))
+    # A family may import a layer from another, as Qwen2.5-VL's norm is Qwen2's on transformers 4.
+    is_imported = _is_modelling_file(files[0]) and getattr(sys.modules.get(family), cls.__name__, None) is cls
+    is_upstream = is_imported or own_family in files or any(map(KNOWN_CLASSES.match, files))
     is_placed_by_upstream = issubclass(cls, _UPSTREAM_ONLY) and parent in ("model", "tower", "layer", "adapter")
     code, names = inspect_class(cls) if is_upstream or is_torch_layer or is_placed_by_upstream else ("", frozenset())
     problem = None

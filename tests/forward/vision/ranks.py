@@ -41,7 +41,7 @@ class KeepGradients(transformers.TrainerCallback):
 
 def gradients_of_one_step(kind, family, folder, engine=None):
     data, model, keeper = Data(family, SHAPES, nothing=[]), tiny_model(family), KeepGradients()
-    rows = (1 if engine else 2) * (2 if kind in ("grpo", "merged") else 1)
+    rows = (1 if engine else 2) * (2 if kind in ("grpo", "merged", "head") else 1)
     options = {
         **QUIET, "use_cpu": True, "max_steps": 1, "max_grad_norm": 0.0, "ddp_find_unused_parameters": False,
         "per_device_train_batch_size": rows, "gradient_accumulation_steps": 4, "shuffle_dataset": False,
@@ -56,7 +56,7 @@ def gradients_of_one_step(kind, family, folder, engine=None):
         model.lm_head.requires_grad_(False)
     if kind == "packed" and engine:  # one process runs the same samples unpacked
         options.update(packing=True, max_length=64)
-    if kind not in ("grpo", "merged"):
+    if kind not in ("grpo", "merged", "head"):
         args = trl.SFTConfig(folder, train_sampling_strategy="sequential", **options)
         trainer = trl.SFTTrainer(args=args, train_dataset=data.dataset("completion"), **common)
     else:
@@ -71,7 +71,7 @@ def gradients_of_one_step(kind, family, folder, engine=None):
     # The ranks could merge different numbers of micro-batches, and must agree.
     rope_patch.apply(merge_budget=2 + 2 * trainer.args.process_index if engine else 0)
     trainer.train()
-    assert (kind, engine) != ("grpo", "fsdp2") or "Freeze lm_head" in said_of("merged_micro_batches")
+    assert (kind, engine) != ("head", "fsdp2") or "Freeze lm_head" in said_of("merged_micro_batches")
     assert not (engine and kind == "merged") or "saved 50%" in said_of("merged_micro_batches")
     assert kind != "grpo" or optimisations.share_saved(before) > 0.2
     assert isinstance(next(model.parameters()), DTensor) == (engine == "fsdp2")
@@ -94,5 +94,6 @@ if __name__ == "__main__":
     results = {
         (engine, case): gradients_of_one_step(*case, folder, engine) for engine in ("ddp", "fsdp2") for case in CASES
     }
+    gradients_of_one_step("head", "qwen3_vl", folder, "fsdp2")
     torch.save(results, Path(folder, f"rank{torch.distributed.get_rank()}.pt"))
     torch.distributed.destroy_process_group()

@@ -21,7 +21,9 @@ from rope_patch.testing._processors import EOS
 from tests.forward.vision.training import sum_of_ids
 from tests.integrations.trl.test_token_savings import OLD_TRL, STEP, say
 from tests.support.models import said_of
-from tests.support.stack import families
+from tests.support.stack import families, let_old_trl_import
+
+let_old_trl_import()
 
 pytestmark = pytest.mark.stacks
 # A fused head gives zeros at the padding with or without the plugin, so no subclass can read anything there.
