@@ -1,5 +1,6 @@
 """Rewrites the published tables and charts from the files in results/. Needs no GPU."""
 
+import itertools
 import json
 import re
 import statistics
@@ -19,6 +20,7 @@ COLOURS = {
 }  # fmt: skip
 # The file and row of each whole step in the headline chart.
 HEADLINE = {
+    "Qwen3-VL-8B whole GRPO step,\nnew prompt lengths": ("rollout_steps", "Qwen3-VL-8B, 1,024 px"),
     "Qwen3-VL-8B GRPO update, 1,024 px": ("trainers", "GRPO, 1,024 px, one micro-batch"),
     "Qwen3-0.6B LoRA, packed,\nlogits for one token": ("packing", "packed, 16 x 1,024"),
     "Llama-3.1-8B SFT, 12 layers,\n64% padding": ("trainers", "SFT, 64% padding"),
@@ -30,8 +32,10 @@ HEADLINE = {
 }
 # The same for the README's table.
 SUMMARY = {
+    "Whole GRPO step, Qwen3-VL-8B, new prompt lengths": ("rollout_steps", "Qwen3-VL-8B, 1,024 px"),
+    "The same at lengths seen before": ("rollout_steps", "Qwen3-VL-8B, 1,024 px, at lengths seen before"),
     "GRPO update, Qwen3-VL-8B, 1,024 px images": ("trainers", "GRPO, 1,024 px, one micro-batch"),
-    "The same with 512 px, in two micro-batches": ("trainers", "GRPO, 512 px, two micro-batches"),
+    "GRPO update, 512 px, in two micro-batches": ("trainers", "GRPO, 512 px, two micro-batches"),
     "DPO, Qwen3-VL-8B, 1,024 px images": ("trainers", "DPO, 1,024 px, 8 pairs"),
     "SFT, Qwen3-VL-2B, images packed and not padded": ("image_packing", "Qwen3-VL-2B, 96 samples"),
     "LoRA step, Qwen3-0.6B, packed, logits for one token": ("packing", "packed, 16 x 1,024"),
@@ -41,8 +45,8 @@ SUMMARY = {
 }
 SUMMARY_BASELINE = (
     "Times are in ms, with peak memory. Stock is transformers {transformers} with TRL {trl} and torch {torch}, under\n"
-    "sdpa on one {gpu}. Liger's layers stand in for the hub kernels that it binds, with and without the plugin.\n"
-    "The models have LoRA, and random weights in bf16. GRPO's rows leave out generation."
+    "sdpa on one {gpu}. The models have LoRA, and random weights in bf16. A GRPO update leaves out\n"
+    "generation. Except in the whole steps, Liger's layers stand in for hub kernels, with and without the plugin."
 )
 # The tables that begin with a column of gains, and whom these are over.
 BASELINES = {
@@ -56,6 +60,11 @@ SWEEPS = {"Towers": "tower_routes", "Packed and padded text": "text_routes"}
 
 def load(name: str, part: str = "rows") -> dict[str, Any]:
     return json.loads((RESULTS / f"{name}.json").read_text())[part]
+
+
+def pair(name: str, work: str) -> dict[str, Any]:
+    row = load(name)[work]
+    return {"stock": row.get("stock") or row["unpatched"], "rope_patch": row["rope_patch"]}
 
 
 def convergence() -> dict[str, Any]:
@@ -87,8 +96,7 @@ def cell(value: Any) -> str:
 
 
 def summary_rows() -> dict[str, Any]:
-    rows = {title: load(name)[work] for title, (name, work) in SUMMARY.items()}
-    return {title: {name: row[name] for name in ("stock", "rope_patch")} for title, row in rows.items()}
+    return {title: pair(name, work) for title, (name, work) in SUMMARY.items()}
 
 
 def by_card(name: str, over: str, under: str, form: str) -> dict[str, Any]:
@@ -162,7 +170,7 @@ def with_current_tables(page: str) -> str:
 
 def draw_speed() -> Any:
     figure, (steps, kernels) = plt.subplots(1, 2, figsize=(12, 4.6), layout="constrained")
-    gains = [load(name)[work]["stock"]["ms"] / load(name)[work]["rope_patch"]["ms"] for name, work in HEADLINE.values()]
+    gains = [row["stock"]["ms"] / row["rope_patch"]["ms"] for row in itertools.starmap(pair, HEADLINE.values())]
     steps.bar_label(steps.barh(list(HEADLINE), gains, 0.6, color=COLOURS["rope_patch"]), fmt="%.2f×", padding=3)
     steps.axvline(1, color="0.2", linewidth=1)
     steps.set(title="Whole steps", xlabel="times as fast as stock", xlim=(0, 1.12 * max(gains)))

@@ -106,12 +106,6 @@ def images(results: Results, rounds: int, parts: list[str]) -> None:
             results.add(f"GRPO, {side:,} px, {cut}", race(build, contenders, rounds))
     if "dpo" in parts:
         results.add("DPO, 1,024 px, 8 pairs", race(partial(training.dpo, model, processor, 1024), contenders, rounds))
-    if "generation" in parts:
-        build, pair = partial(training.grpo, model, processor, 1024, 2, generates=150), ("stock", "rope_patch")
-        results.add(
-            "GRPO, 1,024 px, two micro-batches, with generation",
-            race(build, {name: contenders[name] for name in pair}, 1, whole=True),
-        )
 
 
 def gemma(results: Results, rounds: int) -> None:
@@ -132,11 +126,7 @@ def text(results: Results, rounds: int) -> None:
 
 def text_groups(results: Results, rounds: int) -> None:
     """With PEFT's default of fp32 adapters, and without hub kernels."""
-    contenders = {
-        "stock": contextlib.nullcontext,
-        "rope_patch": patched,
-        "merging off": partial(patched, merge_budget=0),
-    }
+    contenders = {"stock": contextlib.nullcontext, "rope_patch": patched}
     short = {"6 prompts of 30 tokens in 6 micro-batches": (6, 30, 8)}
     long = {"2 prompts of 1,000 tokens in 8 micro-batches": (2, 1000, 2)}
     for name, config, shapes in (
@@ -163,12 +153,12 @@ def memory(results: Results) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    everything = ["grpo", "dpo", "generation", "gemma", "sft", "groups", "turns", "memory"]
+    everything = ["grpo", "dpo", "gemma", "sft", "groups", "turns", "memory"]
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     results = Results("trainers", in_part=options.only != everything)
-    if {"grpo", "dpo", "generation"}.intersection(options.only):
+    if {"grpo", "dpo"}.intersection(options.only):
         images(results, options.rounds, options.only)
     if "gemma" in options.only:
         gemma(results, options.rounds)

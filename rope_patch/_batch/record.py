@@ -196,7 +196,7 @@ def _padding_mask(mask: Any, length: int, past: Any) -> Tensor | None:
         return mask
     if mask.shape[2] != length or not isinstance(past, int) or mask.shape[3] < past + length:
         return None
-    # A real token attends to itself.
+    # Every token but padding attends to itself.
     own = mask[:, 0].diagonal(past, 1, 2)
     return own > torch.finfo(own.dtype).min if own.is_floating_point() else own != 0
 

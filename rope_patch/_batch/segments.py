@@ -26,7 +26,7 @@ class Segments:
 
     @classmethod
     def of_row_ends(cls, attention_mask: Tensor) -> "Segments":
-        """Each row's last real token and the padding after it: the queries that see all of an unpacked row."""
+        """Each row's last token and the padding after it: the queries that see all of an unpacked row."""
         last = attention_mask & (attention_mask.flip(1).cumsum(1).flip(1) == 1)
         return cls.of(last, last.cumsum(1) > 0)
 

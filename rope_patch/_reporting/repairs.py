@@ -8,9 +8,9 @@ class Repair(NamedTuple):
     patches: tuple[str, ...]
     # Its folders under patches/, with spaces between them.
     pages: str = ""
-    # It mends the data or the model itself, so a forward with the patches aside would not show the fault.
+    # It fixes the data or the model itself, so a forward with the patches aside would not show the fault.
     outside_forward: bool = False
-    # On such a batch, stock reads past a tensor, which a GPU does not survive.
+    # On such a batch, the unpatched code reads past a tensor, which a GPU does not survive.
     fatal: bool = False
 
 

@@ -50,17 +50,17 @@ class Repeat:
         )
 
     def __call__(self, *rows: Tensor) -> tuple[Tensor, ...]:
-        return _Repeat.apply(*(each.to(rows[0].device) for each in self._tensors), *rows)
+        return _Repeat.apply(*(part.to(rows[0].device) for part in self._tensors), *rows)
 
 
 class _Repeat(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, indices: Tensor, order: Tensor, offsets: Tensor, *rows: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(order, offsets)
-        return tuple(each.index_select(0, indices) for each in rows)
+        return tuple(part.index_select(0, indices) for part in rows)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         order, offsets = ctx.saved_tensors
         sums = [functional.embedding_bag(order, grad.reshape(len(grad), -1), offsets, mode="sum") for grad in grads]
-        return None, None, None, *(each.view(-1, *grad.shape[1:]) for each, grad in zip(sums, grads, strict=True))
+        return None, None, None, *(part.view(-1, *grad.shape[1:]) for part, grad in zip(sums, grads, strict=True))

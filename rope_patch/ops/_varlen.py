@@ -75,7 +75,7 @@ def find_kernel() -> bool:
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, scale: float | None, work: VarlenMetadata, window: tuple[int, int],
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, metadata: VarlenMetadata, window: tuple[int, int],
     row_ends: VarlenMetadata | None = None,
 ) -> Tensor:  # fmt: skip
     """Takes ``[batch, heads, seq, dim]`` and returns ``[batch, seq, heads, dim]``, like transformers' functions.
@@ -87,7 +87,11 @@ def attend(
     batch, heads, length, head = query.shape
     dtype, width = compute_dtype(query.device, query.dtype), value.shape[-1]
     query, key, value = (states.to(dtype).transpose(1, 2).flatten(0, 1) for states in (query, key, value))
-    key, value = work.repeat(key, value) if work.repeat else (unpad(each, work.keys.indices) for each in (key, value))
+    key, value = (
+        metadata.repeat(key, value)
+        if metadata.repeat
+        else (unpad(states, metadata.keys.indices) for states in (key, value))
+    )
     if width < head:
         # Latent attention has narrower values than keys. Zero channels in give zero channels out.
         value = torch.nn.functional.pad(value, (0, head - width))
@@ -98,17 +102,19 @@ def attend(
             output = _call(unpad(query, part.queries.indices), key, value, part, window_size=window, **options)
         return pad(output[..., :width] if width < head else output, part.queries.indices, batch * length, beneath)
 
-    return run(work, window, None if row_ends is None else run(row_ends, BOTH_WAYS, None)).unflatten(0, (batch, length))
+    return run(metadata, window, None if row_ends is None else run(row_ends, BOTH_WAYS, None)).unflatten(
+        0, (batch, length)
+    )
 
 
-def _call(query: Tensor, key: Tensor, value: Tensor, work: VarlenMetadata, **options: Any) -> Tensor:
-    cu_q, cu_k = (each.cu_seqlens.to(query.device) for each in (work.queries, work.keys))
+def _call(query: Tensor, key: Tensor, value: Tensor, metadata: VarlenMetadata, **options: Any) -> Tensor:
+    cu_q, cu_k = (side.cu_seqlens.to(query.device) for side in (metadata.queries, metadata.keys))
     # Told that every segment is one token, the kernel switches to a layout meant for decoding.
-    longest = [max(each.max_seqlen, 2) for each in (work.queries, work.keys)]
-    if work.cuts is None:
+    longest = [max(side.max_seqlen, 2) for side in (metadata.queries, metadata.keys)]
+    if metadata.cuts is None:
         return _kernel.module.varlen_attn(query, key, value, cu_q, cu_k, *longest, **options)
     outputs = []
-    for (first, q_start, k_start), (last, q_end, k_end) in pairwise(work.cuts):
+    for (first, q_start, k_start), (last, q_end, k_end) in pairwise(metadata.cuts):
         states = query[q_start:q_end], key[k_start:k_end], value[k_start:k_end]
         cu_seqlens = cu_q[first : last + 1] - q_start, cu_k[first : last + 1] - k_start
         outputs.append(_kernel.module.varlen_attn(*states, *cu_seqlens, *longest, **options))
@@ -146,6 +152,6 @@ def head_obstacle(head_dim: int, value_dim: int) -> str | None:
 
 
 def pays_for_padding(rows: int, length: int, right_padded: bool) -> bool:
-    """In a smaller batch, gathering the real tokens and putting them back takes longer than the dense mask does."""
+    """In a smaller batch, gathering the unpadded tokens and putting them back takes longer than the dense mask does."""
     # Right padding takes a second call.
     return length >= (4096 if right_padded else 2048) and rows * length >= 16384

@@ -47,9 +47,9 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
         raise NotNeeded(f"torch {torch.__version__} has no usable varlen attention, so sdpa is kept")
 
     def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
-        if (work := next(layer.works)) is None:
+        if (metadata := next(layer.runs_metadata)) is None:
             return table["sdpa"](layer._target, query, key, value, **options)
-        return _varlen.attend(query, key, value, options.get("scaling"), work, _varlen.BOTH_WAYS), None
+        return _varlen.attend(query, key, value, options.get("scaling"), metadata, _varlen.BOTH_WAYS), None
 
     # Upstream's forward runs as it is, told that each run is a segment and that this function attends to it.
     implementation = f"rope_patch_tower_{id(module)}"
@@ -66,9 +66,9 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
                 elif (obstacle := _obstacle(layer, hidden_states, cu_seqlens.shape[0] - 1, kwargs)) is None:
                     if cu_seqlens not in _runs:
                         _runs[cu_seqlens] = _cut_into_runs(cu_seqlens)
-                    cu_seqlens, works = _runs[cu_seqlens]
+                    cu_seqlens, runs_metadata = _runs[cu_seqlens]
                     config = View(layer.config, _attn_implementation=implementation)
-                    layer = View(layer, config=config, works=iter(works))
+                    layer = View(layer, config=config, runs_metadata=iter(runs_metadata))
                 elif not torch.compiler.is_compiling():
                     ledger.note(f"sdpa is kept {obstacle}")
             return original(layer, hidden_states, cu_seqlens, *args, **kwargs)
@@ -89,14 +89,14 @@ def _obstacle(layer: Any, hidden_states: Tensor, segments: int, options: dict[st
 
 
 def _cut_into_runs(cu_seqlens: Tensor) -> tuple[Tensor, list[_varlen.VarlenMetadata | None]]:
-    """Where the runs begin and end, on the host, and the work of each. A long segment is a run, and has no work."""
+    """Where the runs begin and end, on the host, and each one's varlen metadata. A long segment runs alone."""
     edges = _on_host[cu_seqlens] if cu_seqlens in _on_host else to_host([cu_seqlens])[0]
     long = np.flatnonzero(np.diff(edges) >= LONG)
     cuts = np.unique(np.concatenate([[0, len(edges) - 1], long, long + 1]))
 
-    def work(within: Array) -> _varlen.VarlenMetadata:
+    def metadata(within: Array) -> _varlen.VarlenMetadata:
         segments = Segments(torch.from_numpy(within - within[0]).int(), int(np.diff(within).max()))
         return _varlen.VarlenMetadata(segments.to(cu_seqlens.device))
 
-    works = [work(edges[first : last + 1]) if last - first > 1 else None for first, last in pairwise(cuts)]
-    return torch.from_numpy(edges[cuts]), works
+    runs_metadata = [metadata(edges[first : last + 1]) if last - first > 1 else None for first, last in pairwise(cuts)]
+    return torch.from_numpy(edges[cuts]), runs_metadata
