@@ -41,7 +41,7 @@ def _way_out(topic: str) -> str:
 
 
 def repaired(kind: str, message: str) -> None:
-    """Count one batch on which the unpatched libraries would have failed or been wrong, and explain the first of its kind.
+    """Count a batch that the unpatched libraries would have got wrong, and explain the first of its kind.
 
     Args:
         kind: A key of `REPAIRS`.
