@@ -29,6 +29,7 @@ def test_one_line_for_each_optimisation_in_each_run(tmp_path, capsys):
             "dropped_padding",
             "grouped_completions",
             "merged_micro_batches",
+            "shared_prefill",
         ]
     report = rope_patch.status()
     assert printed == [f"rope_patch: {item.name} is {item.detail}" for item in report.optimisations]

@@ -188,7 +188,8 @@ def recording(trainer):
             samples = (part for part in parts if (part[0] != model.generation_config.pad_token_id).any())
         else:
             real = ids != model.generation_config.pad_token_id if kind == "generation" else real.bool()
-            samples = ((ids[row, own], hidden[row, own]) for row, own in enumerate(real))
+            # A shared prefill returns the last token's states only.
+            samples = ((ids[row, own], hidden[row, own[-hidden.shape[1] :]]) for row, own in enumerate(real))
         seen.extend((kind, own.tolist(), model.lm_head(states).detach()) for own, states in samples)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -206,5 +207,6 @@ def assert_as_alone(rows, seen):
     """No row is missing from the loss, and each sample of each pass has the logits that it has alone."""
     assert {rows.index_of(ids) for kind, ids, _ in seen if kind == "loss"} == set(range(len(rows.images)))
     alone = functools.cache(lambda ids: rows.logits_alone(stock_model(rows.family), list(ids)))
-    for _, ids, logits in seen:
-        torch.testing.assert_close(logits, alone(tuple(ids)), atol=1e-3, rtol=0)
+    for kind, ids, logits in seen:
+        assert len(logits) in (len(ids), 1 if kind == "generation" else len(ids))
+        torch.testing.assert_close(logits, alone(tuple(ids))[-len(logits) :], atol=1e-3, rtol=0)

@@ -206,4 +206,4 @@ def test_the_callback_keeps_earlier_settings_and_adds_up_grpo_s_lengths(tmp_path
 def test_an_altered_trainer_is_left_alone(monkeypatch):
     monkeypatch.setattr(trl.GRPOTrainer, "_get_per_token_logps_and_entropies", lambda self, batch: None)
     with pytest.raises(rope_patch.RopePatchError, match=r"'trl_vision' is not active.*no longer takes input_ids"):
-        rope_patch.apply(strict=True)
+        rope_patch.apply(strict=True, skip=["logprob_gap"])
