@@ -10,6 +10,9 @@ from rope_patch._integrations.trl import rows
 from rope_patch._integrations.trl.conversations import COLUMN
 from rope_patch._reporting import notices
 
+# What ShareGPT and Gemma call the user and the assistant.
+_OTHER_NAMES = frozenset({"human", "gpt", "model", "bot"})
+
 
 def expand_turns(dataset: Any, *, num_proc: int | None = None) -> Any:
     """Turn each conversation in the `messages` column into one row for each assistant turn.
@@ -38,7 +41,7 @@ def expand_turns(dataset: Any, *, num_proc: int | None = None) -> Any:
     if "messages" not in columns or "input_ids" in columns:
         raise RopePatchError(
             f"expand_turns needs a 'messages' column and no 'input_ids', and the dataset has {columns}. Call it before "
-            "tokenising. For ShareGPT's format, first use dataset.map(trl.maybe_convert_to_chatml)."
+            "tokenising. For ShareGPT, use dataset.map(trl.maybe_convert_to_chatml), and rename the roles."
         )
     features = None
     if dataset.features is not None:
@@ -106,11 +109,17 @@ def _turns(conversation: rows.Row) -> Iterator[dict[str, Any]]:
     messages, start = conversation["messages"], 0
     if not isinstance(messages, list) or not all(isinstance(item, Mapping) and "role" in item for item in messages):
         raise RopePatchError(f"'messages' must be a list of dicts with a 'role', and is {messages!r:.80}.")
+    if others := sorted(_OTHER_NAMES.intersection(message["role"] for message in messages)):
+        raise RopePatchError(
+            f"it has the roles {others}, whose turns would be lost. Rename them 'user' and 'assistant'."
+        )
     for role, group in groupby(messages, key=lambda message: message["role"]):
         prompt, completion = messages[:start], list(group)
         start += len(completion)
         # Many templates refuse a prompt without a user's message, so an opening greeting is only ever context.
         if role == "assistant" and any(message["role"] == "user" for message in prompt):
+            if any(rows.sources_in(completion, kind) for kind in ("image", "video")):
+                raise RopePatchError("a completion cannot hold an image or video. Move it to a user's message.")
             media = {name: _shown_in(prompt, conversation, name) for name in rows.MEDIA_COLUMNS if name in conversation}
             yield {"prompt": prompt, "completion": completion, **media}
 

@@ -113,3 +113,20 @@ def test_the_splits_of_a_dict_name_their_conversations_apart():
 def test_what_cannot_be_expanded_is_refused(dataset, words):
     with pytest.raises(RopePatchError, match=words):
         expand_turns(dataset())
+
+
+@pytest.mark.parametrize(
+    ("conversation", "cause"),
+    [
+        ([message("human"), message("gpt")], r"Row 1 .* roles \['gpt', 'human'\]"),
+        ([message("user"), message("model")], r"Row 1 .* roles \['model'\]"),
+    ],
+)
+def test_a_conversation_with_other_names_for_the_roles_is_not_lost(conversation, cause):
+    with pytest.raises(RopePatchError, match=cause):
+        expand_turns(table(CHAT, conversation))
+
+
+def test_an_image_in_an_answer_is_refused_with_its_row():
+    with pytest.raises(RopePatchError, match=r"Row 0 .* cannot hold an image"):
+        expand_turns(table([parts("user"), parts("assistant", PLACEHOLDER)]))

@@ -115,7 +115,7 @@ def _gaps_of(joining: Any, adapter: adapters.MediaAdapter) -> list[str]:
     if others := sorted({"pixel_values_videos", "input_features"}.intersection(parameter_names(type(joining).forward))):
         gaps.append(f"TRL's trainers may not pass on its {' and '.join(others)}, and training then stops with an error")
     if adapter.bidirectional == "prefix":
-        gaps.append("its processor needs an image in every call, so DPO, KTO and text-only rows stop with its error")
+        gaps.append("its processor needs an image in every call, so it refuses text-only rows and separate completions")
     return gaps
 
 

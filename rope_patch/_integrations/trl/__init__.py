@@ -23,6 +23,11 @@ from rope_patch._patching import Ledger, Patch, require
 _MODULES = {name: f"trl.trainer.{name.lower()}_trainer" for name in ("GRPO", "RLOO", "SFT", "DPO", "KTO", "Reward")}
 _EXPERIMENTAL_KTO = "trl.experimental.kto.kto_trainer"
 _ONLINE_DPO = ("trl.trainer.online_dpo_trainer", "trl.experimental.online_dpo.online_dpo_trainer")
+_ON_POLICY_DISTILLATION = (
+    ("GKD", "trl.trainer.gkd_trainer"),
+    ("GKD", "trl.experimental.gkd.gkd_trainer"),
+    ("GOLD", "trl.experimental.gold.gold_trainer"),
+)
 
 
 def patches(families: Collection[Family]) -> Iterator[Patch]:
@@ -38,6 +43,8 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
     yield vision(_MODULES["Reward"], ignored.install_reward)
     for module in _ONLINE_DPO:
         yield vision(module, ignored.install_online_dpo)
+    for name, module in _ON_POLICY_DISTILLATION:
+        yield Patch("missing_media", module, partial(ignored.install_distillation, f"{name}Trainer"))
 
     yield from savings.patches()
     yield Patch("grouped_turns", _MODULES["SFT"], conversations.install)

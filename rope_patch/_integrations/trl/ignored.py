@@ -6,6 +6,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from rope_patch._batch.arguments import IGNORED_LABEL
 from rope_patch._forward import context
 from rope_patch._integrations.trl import scan
 from rope_patch._patching import Ledger, require
@@ -42,3 +43,15 @@ def _completions_as_text(trainer: Any, arguments: dict[str, Any]) -> contextlib.
     if not arguments.get("vision_inputs"):  # TRL then truncates the prompt to fit
         prompt_length = min(prompt_length, max(trainer.max_length - arguments["completion_ids"].shape[1], 0))
     return context.updated(prompt_length=prompt_length)
+
+
+def install_distillation(name: str, module: ModuleType, ledger: Ledger) -> None:
+    ledger.around(require(module, name), "compute_loss", _labelled_tokens_as_text, "inputs")
+
+
+def _labelled_tokens_as_text(trainer: Any, arguments: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """On-policy, the student has written the labelled tokens, and may have sampled a placeholder."""
+    labels = arguments["inputs"].get("labels")
+    if labels is None or not getattr(trainer.model.config, "sub_configs", None):
+        return contextlib.nullcontext()
+    return context.updated(prompt_length=int((labels != IGNORED_LABEL).any(0).int().argmax()))

@@ -1,5 +1,6 @@
 """The other rows of the trainer table: the same updates and logs as without the savings, on fewer tokens."""
 
+import copy
 import importlib
 from collections import Counter
 
@@ -8,11 +9,13 @@ import pytest
 import torch
 import transformers
 
+import rope_patch
 from rope_patch._integrations.trl.savings import TRAINERS
 from rope_patch.testing import tiny_model
 from rope_patch.testing._processors import EOS, TRANSFORMERS_5
 from tests.forward.vision.training import sum_of_ids
 from tests.integrations.trl.test_token_savings import OLD_TRL, STEP, assert_the_same_run, plain, say
+from tests.support import vision_models
 from tests.support.models import said_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
@@ -201,3 +204,16 @@ def test_a_trainer_outside_the_table_is_told_that_it_saves_nothing(tmp_path):
     assert not assert_the_same_run(tmp_path, plain, "llama", trainer=Unlisted)
     for name in ("shared_prefixes", "dropped_padding"):
         assert said_of(name).startswith("off, because Unlisted") and "position fixes still apply" in said_of(name)
+
+
+@pytest.mark.parametrize("name", ["GKD", "GOLD"])
+def test_a_student_that_samples_an_image_placeholder_is_not_refused(name, tmp_path):
+    (trainer_class, config), (model, processor) = classes(name), vision_models.build("llava")
+    length = {"max_new_tokens" if name == "GKD" else "max_completion_length": 4}
+    rope_patch.apply(strict=True)
+    trainer = trainer_class(
+        model=model, teacher_model=copy.deepcopy(model), args=config(str(tmp_path), **STEP, **length, lmbda=1.0),
+        train_dataset=datasets.Dataset.from_list(CHATS * 4), processing_class=processor.tokenizer,
+    )  # fmt: skip
+    trainer.generation_config.sequence_bias = [[[vision_models.IMAGE], 99.0]]
+    assert trainer.train().global_step == STEP["max_steps"]
