@@ -55,9 +55,11 @@ test-stacks: $(READY)
 # All but `test`, for `make --jobs 2 WORKERS=0`. To fit CI's time, the two releases in the middle repeat less here.
 test-rest: test-slow $(STACKS:%=test-on-%) sweep lint test-videos
 ifeq ($(MAKECMDGOALS),test-rest)
-test-on-tf-5.5: SELECTION = -m 'stacks and not slow'
-test-on-tf-5.17: SELECTION = -m 'stacks and not slow' --ignore tests/integrations/transformers \
-	--ignore-glob '*/test_unusual_calls.py' --ignore-glob '*/test_token_savings.py' --ignore-glob '*/test_differential.py'
+without = $(foreach name,$(1),--ignore-glob '*/test_$(name).py')
+REPEATS := --ignore tests/integrations/transformers $(call without,unusual_calls token_savings differential allowlist)
+# transformers 4.57 has the same TRL.
+test-on-tf-5.5: SELECTION = -m 'stacks and not slow' $(REPEATS) $(call without,merging regrouping conversations trainer_table table)
+test-on-tf-5.17: SELECTION = -m 'stacks and not slow' $(REPEATS)
 endif
 
 PACKING_TESTS := $(foreach name,compile linear_attention other_markings packing positions upstream_changes varlen,tests/forward/test_$(name).py) \
