@@ -8,7 +8,7 @@ SHOWN = {
     "quick_start.ipynb": ["active", "rope_patch: not applied"],
     "qwen3_vl_grpo_charts.ipynb": ["rope_patch/token_types"],
     "qwen2_5_vl_mixed_sizes.ipynb": ["rope_patch.split_batch(batch, n)", "'text_only_rows'", "9 samples in 3 packs"],
-    "qwen3_vl_grpo_videos.ipynb": ["'in the loss': 128"],
+    "qwen3_vl_grpo_videos.ipynb": ["shared_prefixes is on, and saved", "videos x"],
     "qwen3_5_packing.ipynb": ["'packed linear attention'"],
 }
 
