@@ -1,5 +1,6 @@
 """Says why a call of `generate` cannot share its prefill or replay its decode step. None means that it can."""
 
+import inspect
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -67,6 +68,16 @@ def graph_obstacle(model: Any, inputs: Mapping[str, Any], cache: Any) -> str | N
     if len(_devices(modules := modules_of(model))) > 1:
         return "the weights are on several devices, or offloaded."
     return _model_obstacle(model, modules)
+
+
+def cache_obstacle(model: Any, max_length: int) -> str | None:
+    """Phi-3 and its relatives start a new cache past their original length, whatever their rotary scaling is."""
+    length = getattr(model.config, "original_max_position_embeddings", None)
+    methods = (vars(base).get("prepare_inputs_for_generation") for base in type(model).__mro__)
+    codes = (inspect.unwrap(method).__code__ for method in methods if inspect.isfunction(method))
+    if length and max_length > length and any("original_max_position_embeddings" in code.co_names for code in codes):
+        return f"{type(model).__name__} replaces its cache after {length:,} tokens, which this call may pass."
+    return None
 
 
 def modules_of(model: Any) -> list[Any]:

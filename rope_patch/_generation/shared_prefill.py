@@ -63,6 +63,8 @@ def run(obstacle: Callable[[], str | None], text_model: Any, call: Function, /, 
 
 
 def _unknown_input(inputs: Mapping[str, Any]) -> str | None:
+    if releases.cache_of(inputs) is None:  # Phi-3 drops it for a prompt past its original length.
+        return "no cache"
     mask, shape = inputs.get("attention_mask"), tokens_of(inputs).shape[:2]
     if mask is not None and getattr(mask, "shape", None) != shape:
         return "an attention mask that is not [batch, seq]"
