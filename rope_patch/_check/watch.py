@@ -16,6 +16,8 @@ from rope_patch._generation import logprob_gap
 from rope_patch._models import backbones, distributed
 from rope_patch._patching import Ledger
 from rope_patch._patching.ledger import Function
+from rope_patch._rotary import sample_lengths
+from rope_patch._rotary.settings import read_scaling
 
 BATCHES = 3
 # Only the outermost call counts. PEFT calls its model's forward directly, and DataParallel calls copies in threads.
@@ -145,6 +147,7 @@ class Watch:
             module = next(owners, module)
         if len(self.outcomes) < BATCHES:
             try:
+                _require_own_frequencies(model, arguments)
                 self.outcomes.append(check_collated(module, arguments, getattr(self._trainer, "data_collator", None)))
             except Unchecked as reason:
                 self.outcomes.append(str(reason))
@@ -154,3 +157,11 @@ class Watch:
                     raise
                 self.outcomes.append(f"The check itself failed with {error!r}.")
         self._after_each()
+
+
+def _require_own_frequencies(model: Any, arguments: dict[str, Any]) -> None:
+    if sample_lengths.are_shared() and read_scaling(model.config).regime(tokens_of(arguments).shape[1]):
+        raise Unchecked(
+            "Its rows have the LongRoPE frequencies of the longest, as their rollouts had, so they may differ from "
+            "the samples alone."
+        )

@@ -23,6 +23,8 @@ class ForwardContext:
     always_flatten: bool = False
     # The trainer's model with its wrappers, which see the outputs too.
     trainer_model: Any = None
+    # Whether a Trainer is training or evaluating, outside `generate` and its callbacks.
+    in_trainer: bool = False
     # The labels of the loss, and how many columns they are ahead of the logits.
     labels: Any = None
     label_shift: int = 1

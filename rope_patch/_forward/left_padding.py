@@ -4,6 +4,7 @@ TRL scores left-padded rows without position ids, while `generate` computes them
 """
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from functools import partial
 from types import ModuleType
@@ -24,7 +25,7 @@ from rope_patch._reporting import notices
 
 def corrected_call(model: Any, forward: Function, arguments: Arguments) -> Function | None:
     """The call to make instead, if a trainer is scoring rows whose left padding this text model would count."""
-    if context.current().trainer_model is None:
+    if not _is_scoring():
         return None
     name = backbones.own_class(model).__module__.rpartition(".modeling_")[2]
     if name in NEED_RIGHT_PADDING and arguments.get("attention_mask") is None:  # RWKV's head keeps the mask to itself
@@ -49,6 +50,22 @@ def corrected_call(model: Any, forward: Function, arguments: Arguments) -> Funct
         "left_padding", f"{cause}. The rows are now padded on the right for scoring, but not in generate()."
     )
     return partial(run_unpacked, model, forward, arguments, batch)
+
+
+def _is_scoring() -> bool:
+    current = context.current()
+    # A call that asks for a cache begins a decoding loop, whose later steps would not get the same positions.
+    is_decoding = current.arguments.get("use_cache") or releases.cache_of(current.arguments) is not None
+    return current.trainer_model is not None or (current.in_trainer and not is_decoding)
+
+
+def install_for_trainers(module: ModuleType, ledger: Ledger) -> None:
+    # The loops are wrapped, since a subclass may replace any of the steps.
+    for method in ("train", "evaluation_loop"):
+        ledger.around(require(module, "Trainer"), method, lambda *_: context.updated(in_trainer=True))
+    mixin = require(sys.modules["transformers"], "GenerationMixin")
+    for owner, method in ((require(module, "CallbackHandler"), "call_event"), (mixin, "generate")):
+        ledger.around(owner, method, lambda *_: context.updated(in_trainer=False))
 
 
 def _has_mask(arguments: Arguments) -> bool:

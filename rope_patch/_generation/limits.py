@@ -21,6 +21,8 @@ def warn_of_switching_frequencies(model: Any, options: Any, mask: Tensor | None)
     if scaling.kind == "longrope" and switches and (is_padded or not _refills_cache_at_switch(model)):
         # A row's cached keys would keep the old frequencies, so the rows switch together, as in transformers.
         sample_lengths.enabled.set(False)
+        if is_padded:
+            sample_lengths.share_for_the_run()
         notices.say_once(
             "longrope_switch",
             f"this generation may pass {scaling.trained_length:,} tokens, where LongRoPE changes its frequencies. If "
@@ -28,6 +30,8 @@ def warn_of_switching_frequencies(model: Any, options: Any, mask: Tensor | None)
             "use_cache=False, or give Phi-3 one unpadded prompt at a time on transformers 5.27.",
         )
     elif is_padded and scaling.regime(width + steps) and "static" in str(options.cache_implementation):
+        if scaling.kind == "longrope":
+            sample_lengths.share_for_the_run()
         notices.say_once(
             "static_frequencies",
             f"with a static cache and {scaling.kind} scaling, every row gets the rotary frequencies of the longest. "

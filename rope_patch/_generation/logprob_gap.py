@@ -1,10 +1,13 @@
 """Compares the log-probs of tokens as they were sampled with those that the training pass then gives them.
 
-Both come from the same weights, so they differ by rounding alone unless one side has wrong positions or inputs.
+Both come from the same weights, so they differ by rounding alone unless one side has wrong positions or inputs,
+the model is random, or its rotary frequencies follow the length.
 """
 
+import contextlib
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,7 @@ from torch import Tensor
 from rope_patch._batch.host import Array, to_host
 from rope_patch._generation import eligibility
 from rope_patch._reporting import notices
+from rope_patch._rotary.settings import read_scaling
 
 # The mean gap that rounding explains at temperature 1, with a wide margin: in 16 bits or fewer, and in fp32 or TF32.
 HALF_PRECISION_LIMIT, FULL_PRECISION_LIMIT = 0.1, 0.01
@@ -32,10 +36,16 @@ def _generating_model(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def _random_state(device: torch.device) -> Tensor:
+    own = [] if device.type == "cpu" else [getattr(torch, device.type).get_rng_state(device)]
+    return torch.cat([torch.get_rng_state(), *own])
+
+
 class LogProbGap:
     def __init__(self, model: Any, args: Any) -> None:
         self._model, self._is_mixed_precision = _generating_model(model), args.bf16 or args.fp16
         self._has_noise = bool(args.neftune_noise_alpha)
+        self._is_random = self._is_rescaled = False
         self.temperature: float = getattr(args, "temperature", None) or 1.0
         # Each completion's tokens and log-probs, by the length and the bytes of its unpadded prompt.
         self._completions: dict[int, dict[bytes, list[tuple[Array, Array]]]] = {}
@@ -58,6 +68,15 @@ class LogProbGap:
             length = stops[0] + 1 if len(stops) else len(scores)
             by_prompt = self._completions.setdefault(len(prompt), defaultdict(list))
             by_prompt[prompt.astype(np.int64).tobytes()].append((ids[start : start + length], scores[:length]))
+
+    @contextlib.contextmanager
+    def training_pass(self, input_ids: Tensor) -> Iterator[None]:
+        """Note what else explains a gap. Anything random, such as dropout or a router's jitter, moves a generator."""
+        before = _random_state(input_ids.device)
+        yield
+        self._is_random |= not torch.equal(before, _random_state(input_ids.device))
+        if eligibility.scales_with_length(self._model):
+            self._is_rescaled |= bool(read_scaling(self._model.config).regime(input_ids.shape[1]))
 
     def compare(self, input_ids: Tensor, mask: Tensor, log_probs: Tensor) -> None:
         """Take in a training pass, whose ``log_probs`` are those of the last columns. Its rows may be in any order."""
@@ -92,6 +111,12 @@ class LogProbGap:
                 f"{text} Dropout or NEFTune's noise is on, which may be all there is to it. Turn it off to find out.",
                 False,
             )
+        if self._is_random:
+            cause = "The training pass draws random numbers, as for dropout or routing"
+            return f"{text} {cause}, which may be all there is to it.", False
+        if self._is_rescaled:
+            cause = "Past the trained length, this scaling changes its frequencies as a row grows, also unpatched"
+            return f"{text} {cause}, which may be all there is to it.", False
         return f"{text} The two may see different positions or inputs.", True
 
     def take_mean(self) -> float | None:

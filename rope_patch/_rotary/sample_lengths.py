@@ -7,6 +7,8 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from rope_patch._batch.arguments import Arguments, tokens_of
 from rope_patch._batch.host import is_traced
 from rope_patch._forward import context
 from rope_patch._models import releases
-from rope_patch._patching import Function
+from rope_patch._patching import Function, Ledger, require
 from rope_patch._patching.views import shallow_copy
 from rope_patch._reporting import notices
 from rope_patch._rotary.settings import read_scaling
@@ -33,6 +35,43 @@ def within_generate(*_: Any) -> Iterator[None]:
         yield
     finally:
         enabled.reset(token)
+
+
+@dataclass
+class _OnPolicyRun:
+    shares_frequencies: bool = False
+
+
+_run: ContextVar[_OnPolicyRun | None] = ContextVar("on_policy_run", default=None)
+
+
+def install_for_trainers(module: ModuleType, ledger: Ledger) -> None:
+    for method in ("train", "evaluation_loop"):
+        ledger.around(require(module, "Trainer"), method, _within_run)
+
+
+@contextlib.contextmanager
+def _within_run(trainer: Any, arguments: Arguments) -> Iterator[None]:
+    token = _run.set((_run.get() or _OnPolicyRun()) if hasattr(trainer, "reward_funcs") else None)
+    try:
+        yield
+    finally:
+        _run.reset(token)
+
+
+def share_for_the_run() -> None:
+    """Rollouts that were sampled with their batch's frequencies must be scored with those, by the reference too."""
+    if (run := _run.get()) is not None:
+        run.shares_frequencies = True
+        notices.say_once(
+            "longrope_rollouts",
+            "generate() cannot give these rollouts the LongRoPE frequencies of their own lengths. To stay on-policy, "
+            "the rest of this run samples and scores each row with those of its batch's longest, as it does unpatched.",
+        )
+
+
+def are_shared() -> bool:
+    return (run := _run.get()) is not None and run.shares_frequencies
 
 
 def follows_length(text_model: Any) -> bool:
@@ -83,6 +122,9 @@ def _by_sample(batch: record.Batch, ends: Tensor | None) -> Tensor:
 
 def rotate_by_sample(forward: Function, rotary: Any, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The output of a rotary embedding's `forward`, or None where the batch's own frequencies apply."""
+    # Here and not in `of`, whose result also keeps the savings from changing the batch's longest position.
+    if are_shared():
+        return None
     lengths = context.current().sample_lengths
     layer_type = None if isinstance(rotary.rope_type, str) else args[0] if args else kwargs.get("layer_type")
     kind = rotary.rope_type.get(layer_type, "") if isinstance(rotary.rope_type, dict) else rotary.rope_type

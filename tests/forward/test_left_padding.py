@@ -9,6 +9,7 @@ import transformers
 import rope_patch
 from rope_patch.testing import tiny_model, tiny_processor
 from tests.integrations.trl import runs
+from tests.support.small_models import small_model
 from tests.support.stack import DEVICE
 
 IDS = torch.tensor([[0] * 20 + list(range(5, 11)), list(range(12, 38))], device=DEVICE)
@@ -49,3 +50,22 @@ def test_virtual_tokens_before_left_padding_get_a_notice(config, caplog):
     assert "virtual tokens" not in caplog.text
     model(input_ids=IDS, attention_mask=MASK)
     assert "virtual tokens" in caplog.text
+
+
+class OwnLoss(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
+        output = model(**inputs)
+        return (output.loss, output) if return_outputs else output.loss
+
+
+@pytest.mark.parametrize("trainer_class", [transformers.Trainer, OwnLoss])
+def test_a_classifier_trains_and_evaluates_as_on_its_samples_alone(trainer_class, tmp_path):
+    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    model = small_model("gpt2", transformers.AutoModelForSequenceClassification, **no_dropout)
+    expected = model(IDS[:1, 20:], labels=MASK[:1, -1]).loss.item()
+    rows = [{"input_ids": IDS[0].tolist(), "attention_mask": MASK[0].tolist(), "labels": 1}]
+    rope_patch.apply(strict=True)
+    arguments = transformers.TrainingArguments(tmp_path, **runs.QUIET, max_steps=1)
+    trainer = trainer_class(model, arguments, train_dataset=rows, eval_dataset=rows)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, abs=1e-4)
+    assert trainer.train().training_loss == pytest.approx(expected, abs=1e-4)

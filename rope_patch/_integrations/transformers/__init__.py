@@ -12,7 +12,7 @@ from rope_patch._integrations.transformers.rotary import functions, fusion
 from rope_patch._integrations.transformers.vision import adapted, indices, model, processor, tower
 from rope_patch._models import Family, trial, with_vision
 from rope_patch._patching import Function, Patch
-from rope_patch._rotary import config_keys, embedding
+from rope_patch._rotary import config_keys, embedding, sample_lengths
 
 _ALL_MODELS = "transformers.modeling_utils"
 
@@ -61,6 +61,8 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
     yield Patch(lost_pixels.NAME, _ALL_MODELS, None, requires=("other_architectures",))
     yield Patch("left_padding", _ALL_MODELS, None, requires=("other_architectures",))
     yield Patch("left_padding", "peft.peft_model", left_padding.install_for_peft)
+    yield Patch("left_padding", "transformers.trainer", left_padding.install_for_trainers)
+    yield Patch("dynamic_ntk", "transformers.trainer", sample_lengths.install_for_trainers)
     yield Patch("other_architectures", "peft.tuners.tuners_utils", architectures.install_for_peft)
     yield Patch("config_keys", "transformers.configuration_utils", config_keys.install)
     yield Patch("linear_attention_packing", "transformers.cache_utils", recurrent_cache.install)

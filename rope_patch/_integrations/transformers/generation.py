@@ -152,6 +152,7 @@ def _decoder_for(model: Any, arguments: dict[str, Any]) -> graph_decoding.GraphD
         or ("synced_gpus is set, as it is for sharded weights." if arguments.get("synced_gpus") else None)
         or graph_decoding.failures.get(model)
         or eligibility.graph_obstacle(model, arguments, cache)
+        or eligibility.cache_obstacle(model, options.max_length)
     )
     if reason:
         optimisations.record_off(graph_decoding.NAME, reason)
@@ -201,12 +202,14 @@ def _install_comparison(trainer_name: str, module: ModuleType, ledger: Ledger) -
         bind = argument_binder(original, "input_ids", "attention_mask")
 
         def score(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-            result = original(trainer, *args, **kwargs)
             gap = logprob_gap.running_for(trainer.model)
             # The reference model is scored by this method too, but without gradients.
-            if gap is not None and torch.is_grad_enabled():
-                arguments = bind(args, kwargs)
-                gap.compare(arguments["input_ids"], arguments["attention_mask"], result[0])
+            if gap is None or not torch.is_grad_enabled():
+                return original(trainer, *args, **kwargs)
+            arguments = bind(args, kwargs)
+            with gap.training_pass(arguments["input_ids"]):
+                result = original(trainer, *args, **kwargs)
+            gap.compare(arguments["input_ids"], arguments["attention_mask"], result[0])
             return result
 
         return score
