@@ -29,7 +29,9 @@ def unlike_the_configs(model: Any, reach: int) -> Iterator[Finding]:
             continue
         for name, right in fresh.named_buffers():
             # Where they follow the length, the first ones are kept under another name.
-            held = getattr(rotary, f"original_{name}" if _follows_length(rotary) else name, None)
+            held = getattr(rotary, name, None)
+            if _follows_length(rotary):
+                held = getattr(rotary, name.replace("inv_freq", "original_inv_freq"), held)
             if not name.endswith("inv_freq") or "original" in name or held is None:
                 continue
             if held.is_meta or not held.isfinite().all():
@@ -116,7 +118,8 @@ def history_kept(model: Any) -> Iterator[None]:
         yield
     finally:
         for rotary, attributes, buffers in before:
-            if any(value is not attributes.get(name) for name, value in vars(rotary).items()):
+            now, then = {**rotary._buffers, **vars(rotary)}, {**buffers, **attributes}
+            if any(value is not then.get(name) for name, value in now.items()):
                 vars(rotary).clear()
                 vars(rotary).update(attributes)
                 rotary._buffers.update(buffers)
@@ -128,9 +131,14 @@ def fixed_at(model: Any, reach: int) -> Iterator[None]:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     with history_kept(model):
-        for rotary in (rotary for rotary in _rotaries(model) if getattr(rotary, "rope_type", None) == "dynamic"):
-            inv_freq = ROPE_INIT_FUNCTIONS[rotary.rope_type](rotary.config, None, seq_len=reach)[0]
-            vars(rotary).update(inv_freq=inv_freq.to(rotary.inv_freq.device), rope_type="default")
+        for rotary in _rotaries(model):
+            for layer_type in (layer_type for layer_type, kind in _rope_types(rotary).items() if kind == "dynamic"):
+                name, options = (
+                    (f"{layer_type}_inv_freq", {"layer_type": layer_type}) if layer_type else ("inv_freq", {})
+                )
+                inv_freq = ROPE_INIT_FUNCTIONS["dynamic"](rotary.config, None, seq_len=reach, **options)[0]
+                rope_type = {**rotary.rope_type, layer_type: "default"} if layer_type else "default"
+                vars(rotary).update({name: inv_freq.to(getattr(rotary, name).device), "rope_type": rope_type})
         yield
 
 
@@ -140,4 +148,10 @@ def _rotaries(model: Any) -> list[Any]:
 
 
 def _follows_length(rotary: Any) -> bool:
-    return getattr(rotary, "rope_type", None) in ("dynamic", "longrope")
+    return any(kind in ("dynamic", "longrope") for kind in _rope_types(rotary).values())
+
+
+def _rope_types(rotary: Any) -> dict[str | None, Any]:
+    """By layer type, or under None if all layers have the same."""
+    rope_type = getattr(rotary, "rope_type", None)
+    return rope_type if isinstance(rope_type, dict) else {None: rope_type}

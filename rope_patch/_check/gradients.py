@@ -23,6 +23,8 @@ from rope_patch._reporting import notices
 _MOST_TOKENS, _MOST_WEIGHTS = 2048, 2**26
 # A result may be off by this many times its noise, plus a share of its size. In a MoE, a tipped expert moves more.
 _ALLOWANCE, _SHARE, _SHARE_WITH_EXPERTS = 5.0, 1e-3, 0.05
+# Gradients that differ by more than this share do not agree, however noisy they are.
+_MOST_ERROR = 0.5
 _LOSS_ARGUMENTS = ("labels", "shift_labels", "output_router_logits", "router_aux_loss_coef")
 
 Way = Callable[[], AbstractContextManager[Any]]
@@ -73,6 +75,8 @@ class Comparison:
             noise = torch.stack([_distances(self._rounded(reference, sign), expected) for sign in (1, -1)]).amax(0)
             allowed += _ALLOWANCE * noise.maximum(sizes * noise[1:].norm() / sizes[1:].norm().clamp(min=1e-30))
         if (errors <= allowed).all() or not (sizes + allowed).isfinite().all():
+            if overall > _MOST_ERROR:
+                raise FloatingPointError(f"they differ by {overall:.0%}, but rounding or randomness may explain that")
             return overall, None
         if not errors[0] <= allowed[0]:
             return overall, f"the loss is {float(found[0]):.4g} instead of {float(expected[0]):.4g}"
@@ -100,8 +104,19 @@ class Comparison:
             else:
                 loss = -scoring.score(self.called, self.model, self.part, self.targets).mean()
             weights = list(self.weights.values())
-            gradients = torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)
+            with _without_hooks(weights):
+                gradients = torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)
         return [value.detach().float().cpu() for value in (loss, *gradients)]
+
+
+@contextlib.contextmanager
+def _without_hooks(weights: list[Any]) -> Iterator[None]:
+    """Those of `register_hook`. Autograd holds on to their dict, so it is emptied in place."""
+    with contextlib.ExitStack() as stack:
+        for hooks in filter(None, (weight._backward_hooks for weight in weights)):
+            stack.callback(hooks.update, hooks.copy())
+            hooks.clear()
+        yield
 
 
 def _distances(found: list[Tensor], expected: list[Tensor]) -> Tensor:

@@ -112,7 +112,7 @@ def leaving_no_trace(model: Any) -> Iterator[None]:
                 [each for each in model.modules() if not (backbones.is_model(each) or isinstance(each, nn.Linear))]
             )
         )
-        stack.enter_context(_without_functional_dropout())
+        stack.enter_context(_without_functional_dropout(model))
         for module in model.modules():
             if hasattr(module, "reshard"):
                 stack.callback(_reshard, module, list(map(id, module.parameters())))
@@ -120,9 +120,13 @@ def leaving_no_trace(model: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_functional_dropout() -> Iterator[None]:
-    """Some models, such as Starcoder2, call the function with their own mode."""
+def _without_functional_dropout(model: Any) -> Iterator[None]:
+    """Some models go by their own mode: Starcoder2 calls the function, and OPT drops whole layers."""
     ledger = Ledger()
+    for module in filter(backbones.is_model, model.modules()):
+        for owner in (module, module.config):
+            if vars(owner).get("layerdrop"):
+                ledger.replace(owner, "layerdrop", 0.0)
     ledger.wrap(nn.functional, "dropout", lambda _: lambda input, *args, **kwargs: input)
     try:
         yield
