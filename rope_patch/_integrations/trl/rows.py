@@ -68,8 +68,9 @@ def kinds_in(row: Row) -> set[str]:
     )
 
 
-def has_audio(row: Row) -> bool:
-    return any(part.get("type") == "audio" for key in _conversations(row) for part in _parts(row[key]))
+def has_audio(row: Row, columns: Sequence[str]) -> bool:
+    keys = (key for key in _conversations(row) if key in columns)
+    return any(part.get("type") == "audio" for key in keys for part in _parts(row[key]))
 
 
 def sources_in(messages: Sequence[Row], kind: str) -> list[Any]:
