@@ -12,10 +12,10 @@ from tests.support.small_models import DYNAMIC, LONGROPE, OPT, small_model
 pytestmark = [needs_recent_loop, pytest.mark.filterwarnings("ignore")]
 
 
-def checked_gap(model, folder):
+def checked_gap(model, folder, **generation_kwargs):
     dataset = datasets.Dataset.from_list([{"prompt": "abcdefghijklmn"}, {"prompt": "a long question " * 2}] * 2)
     options = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 6, "max_steps": 1}
-    options |= {"shuffle_dataset": False}
+    options |= {"steps_per_generation": 2, "generation_kwargs": generation_kwargs}
     arguments = {"callbacks": [rope_patch.RopePatchCallback(check=True)]}
     trainer = runs.trainer_for("GRPO", model, tiny_processor("llama", "left"), dataset, folder, arguments, **options)
     trainer.train()
@@ -25,8 +25,7 @@ def checked_gap(model, folder):
 def test_rollouts_that_may_pass_the_longrope_switch_are_scored_as_they_were_sampled(tmp_path, caplog):
     model = small_model("llama", rope_parameters=LONGROPE, max_position_embeddings=64)
     # These rows end at once, so the short ones stay below the switch that their limit would let them pass.
-    model.lm_head.register_forward_hook(lambda _, x, y: y.index_fill(-1, y.new_tensor([258]).long(), 9.0))
-    assert checked_gap(model, tmp_path) < 1e-4
+    assert checked_gap(model, tmp_path, sequence_bias=[[[258], 99.0]]) < 1e-4
     assert "To stay on-policy" in caplog.text and "checked nothing" in caplog.text
 
 
