@@ -216,4 +216,6 @@ def _install_comparison(trainer_name: str, module: ModuleType, ledger: Ledger) -
 
     if (trainer := require(module, trainer_name)).__name__ != trainer_name:
         raise NotNeeded("Unsloth's copy of this trainer computes its log-probs inside its loss")
+    if not hasattr(trainer, "_get_per_token_logps_and_entropies"):
+        raise NotNeeded(f"this release's {trainer_name} scores its rows in another way")
     ledger.wrap(trainer, "_get_per_token_logps_and_entropies", build)
