@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 import torch
+from packaging.version import Version
 
 import rope_patch
 from rope_patch._reporting import optimisations
@@ -103,7 +104,7 @@ def test_a_prompt_and_its_image_are_run_once_for_completions_of_all_lengths(tmp_
     assert optimisations.share_saved(before) > 0.4
 
 
-@pytest.mark.skipif(unsloth.__version__ < "2026.10", reason="its transformers is older than 5.17")
+@pytest.mark.skipif(Version(unsloth.__version__) < Version("2026.10"), reason="its transformers is older than 5.17")
 @pytest.mark.parametrize("four_bit", [False, True][: 1 + ON_GPU])
 def test_rollouts_share_their_prefill_and_replay_a_graph(tmp_path, monkeypatch, four_bit):
     from rope_patch._generation import cuda_graph
