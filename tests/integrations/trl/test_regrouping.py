@@ -26,6 +26,7 @@ from tests.support.stack import families, let_old_trl_import
 let_old_trl_import()
 
 pytestmark = pytest.mark.stacks
+SORTS_BY_LENGTH = "argsort" in inspect.getsource(trl.GRPOTrainer._prepare_inputs)
 # A fused head gives zeros at the padding with or without the plugin, so no subclass can read anything there.
 PADDING = "on" if known_trainers.has_a_fused_head(trl.GRPOTrainer) else "off"
 
@@ -212,7 +213,7 @@ def test_micro_batches_that_are_scored_again(tmp_path):
     assert is_regrouped()
 
 
-@pytest.mark.skipif(OLD_TRL, reason="this release does not sort its micro-batches by length")
+@pytest.mark.skipif(not SORTS_BY_LENGTH, reason="this release does not sort its micro-batches by length")
 @pytest.mark.parametrize("family", families("qwen3_5"))
 def test_linear_attention_keeps_trls_sort_by_length(family, tmp_path):
     options = {"ends": 2.0, "max_completion_length": 100, "gradient_accumulation_steps": 4, "pad_to_multiple_of": None}
