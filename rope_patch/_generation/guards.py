@@ -9,8 +9,7 @@ from rope_patch._batch.arguments import has_features, has_mrope_ids
 from rope_patch._batch.host import is_traced
 from rope_patch._generation import limits, recurrent_cache
 from rope_patch._models import backbones, releases
-from rope_patch._patching import Ledger, parameter_names, require
-from rope_patch._patching.ledger import Function
+from rope_patch._patching import Function, Ledger, argument_binder, require
 from rope_patch._reporting import coverage, notices
 from rope_patch._rotary import sample_lengths
 
@@ -18,11 +17,11 @@ from rope_patch._rotary import sample_lengths
 def install(utils: ModuleType, ledger: Ledger) -> None:
     mixin = require(utils, "GenerationMixin")
     # This is the last method before the prefill that receives both the final generation config and the inputs.
-    names = parameter_names(require(mixin, "_prepare_cache_for_generation"), "generation_config", "model_kwargs")
+    bind = argument_binder(require(mixin, "_prepare_cache_for_generation"), "generation_config", "model_kwargs")
 
     def build(prepare_cache: Function) -> Function:
         def prepare(self: Any, *args: Any, **kwargs: Any) -> Any:
-            arguments = dict(zip(names, args, strict=False), **kwargs)
+            arguments = bind(args, kwargs)
             _check_prompt(mixin, self, arguments["generation_config"], arguments["model_kwargs"])
             return prepare_cache(self, *args, **kwargs)
 

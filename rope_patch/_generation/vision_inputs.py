@@ -27,8 +27,7 @@ from rope_patch._forward.vision import batch_positions, idle_tower
 from rope_patch._models import releases
 from rope_patch._models.releases import joining_model
 from rope_patch._models.rope_index_rules import RopeIndexRules
-from rope_patch._patching import Ledger, parameter_names
-from rope_patch._patching.ledger import Function
+from rope_patch._patching import Function, Ledger, argument_binder, parameter_names
 from rope_patch._reporting import notices
 
 
@@ -71,10 +70,10 @@ def _positions_for_the_prompt(rules: RopeIndexRules, original: Function) -> Func
 
 def _positions_at_each_step(rules: RopeIndexRules, original: Function) -> Function:
     """Earlier releases compute position ids at every step, from the model's `rope_deltas`."""
-    names = parameter_names(original, "input_ids", "position_ids", "pixel_values")
+    bind = argument_binder(original, "input_ids", "position_ids", "pixel_values")
 
     def prepare(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        whole = dict(zip(names, args, strict=False), **kwargs)
+        whole = bind(args, kwargs)
         if whole.get("position_ids") is not None or not batch_positions.is_left_to_us(joining_model(self)):
             return original(self, **whole)
         drop_empty(whole)
@@ -118,10 +117,10 @@ def _encode_ahead(rules: RopeIndexRules, original: Function) -> Function:
 
 def _repeat_rows(rules: RopeIndexRules, original: Function) -> Function:
     """Upstream counts placeholders to find each row's images, which fails once some of them are text."""
-    names = parameter_names(original, "expand_size", "input_ids")
+    bind = argument_binder(original, "expand_size", "input_ids")
 
     def expand(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        inputs = dict(zip(names, args, strict=False), **kwargs)
+        inputs = bind(args, kwargs)
         copies, ids = inputs.get("expand_size", 1), inputs.get("input_ids")
         # With features in place and positions given, nothing reads the grids.
         unread = has_mrope_ids(inputs) and not has_features(inputs)

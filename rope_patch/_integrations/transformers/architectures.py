@@ -48,7 +48,7 @@ def install_for_peft(module: ModuleType, ledger: Ledger) -> None:
 
 
 def register_all(model: torch.nn.Module) -> None:
-    if ("other_architectures", "transformers.modeling_utils") in engine.active:
+    if ("other_architectures", _ALL_MODELS) in engine.active:
         for backbone in backbones.inside(model):
             _register(backbone)
         adapted.register(adapters.find(model)[0])
@@ -135,7 +135,7 @@ def _needs_the_fallback(model: Any, arguments: Arguments) -> bool:
             optimisations.record_off(name, f"the layers of {type(model).__name__} are not known to take a flat row.")
     elif has_plain_mask(arguments) and text_model.has_known_attention(model):
         return False
-    return ("packing", "transformers.modeling_utils") in engine.active and coverage.is_wanted(model)
+    return ("packing", _ALL_MODELS) in engine.active
 
 
 def _register(backbone: Any) -> None:

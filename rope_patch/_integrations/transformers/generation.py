@@ -24,6 +24,7 @@ from rope_patch._integrations.transformers.vision import adapted
 from rope_patch._models import adapters, backbones, releases
 from rope_patch._patching import Function, Ledger, NotNeeded, Patch, argument_binder, require
 from rope_patch._patching.engine import engine
+from rope_patch._patching.ledger import Site
 from rope_patch._patching.views import shallow_copy
 from rope_patch._reporting import coverage, optimisations
 
@@ -101,17 +102,19 @@ def _install_shared_prefill(utils: ModuleType, ledger: Ledger) -> None:
 
 
 def _install_stand_ins(module: ModuleType, ledger: Ledger) -> None:
-    def build(original: Function) -> Function:
+    def build(site: Site) -> Function:
         def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or model not in (stand_ins := context.current().stand_ins or ()):
-                return original(model, *args, **kwargs)
+            original = site.original_of(model)
+            stand_ins = None if torch.compiler.is_compiling() or not site.is_on() else context.current().stand_ins
+            if stand_ins is None or model not in stand_ins:
+                return original(*args, **kwargs)
             with context.updated(stand_ins=None):
-                return stand_ins[model](model, partial(original, model), *args, **kwargs)
+                return stand_ins[model](model, original, *args, **kwargs)
 
         return call
 
     _require_recent_loop()
-    ledger.wrap(require(module, "PreTrainedModel"), "__call__", build)
+    ledger.intercept(require(module, "PreTrainedModel"), "__call__", build)
 
 
 def _install_graph_decoding(utils: ModuleType, ledger: Ledger) -> None:

@@ -55,7 +55,7 @@ class _Option(NamedTuple):
     passes: list[range]
 
 
-class _Model:
+class _Estimates:
     """Estimates the time and the memory that a model needs for some rows."""
 
     def __init__(self, trainer: Any, model: Any) -> None:
@@ -103,31 +103,34 @@ def plan_step(trainer: Any, originals: list[dict[str, Any]], split_pixels: Funct
                 optimisations.record_off(name, "no optimiser step has two micro-batches from one round of generation.")
         return None
     own, reason = None, known_trainers.why_rows_must_stay(trainer)
-    if reason is None and (reason := (model := _Model(trainer, trainer.model)).reason) is None:
+    if reason is None and (reason := (estimates := _Estimates(trainer, trainer.model)).reason) is None:
         own = micro_batches.split(list(map(split_pixels, originals)))
         reason = "TRL's micro-batches hold a value that does not have one entry for each row." if own is None else None
     if reason := next(filter(None, distributed.from_every_rank(reason)), None):
         for name in (GROUPING, MERGING):
             optimisations.record_off(name, reason)
         return None
+    assert own is not None
+    fits = None
     if reason := _why_not_merge(trainer):
         optimisations.record_off(MERGING, reason)
-    assert own is not None
+    else:
+        fits = estimates.fits(own, engine.settings.merge_budget)
 
-    def arrange(groups: Groups, merges: bool) -> _Option:
-        passes = _passes(groups, model.fits(own, engine.settings.merge_budget) if merges else None)
-        on_each_rank = distributed.from_every_rank(sum(model.cost(rows_of(groups, part)) for part in passes))
+    def arrange(groups: Groups, fits: Function | None) -> _Option:
+        passes = _passes(groups, fits)
+        on_each_rank = distributed.from_every_rank(sum(estimates.cost(rows_of(groups, part)) for part in passes))
         tokens = sum(on_each_rank) / len(on_each_rank)
         return _Option(tokens + _COST_OF_A_PASS * len(passes), tokens, groups, passes)
 
     # Merging adds padding, for which linear attention pays, so each order of the rows is tried with and without it.
     kept, moved = (
-        min((arrange(groups, merges) for merges in ((False,) if reason else (False, True))), key=attrgetter("cost"))
+        min((arrange(groups, test) for test in ([None] if fits is None else [None, fits])), key=attrgetter("cost"))
         for groups in (own, micro_batches.by_prompt(own))
     )
     best = moved if kept.cost - moved.cost >= savings.WORTH_SAVING * kept.tokens else kept
     optimisations.record_saving(GROUPING, given=kept.tokens, computed=min(best.tokens, kept.tokens))
-    if not reason:
+    if fits is not None:
         optimisations.record_saving(MERGING, given=len(own), computed=len(best.passes))
     is_unchanged = best is kept and len(best.passes) == len(own)
     return None if is_unchanged else Plan(originals, best.groups, best.passes, moves_rows=best is moved)
@@ -139,7 +142,7 @@ def rows_per_scoring_pass(trainer: Any, model: Any, batch: dict[str, Any], size:
     # With sharded weights, all ranks must make equally many calls.
     if count <= size or _why_not_merge(trainer) or unknown_method(trainer, [SCORE]) or distributed.is_sharded(model):
         return size
-    if (estimates := _Model(trainer, model)).reason:
+    if (estimates := _Estimates(trainer, model)).reason:
         return size
     # The rows are still in the order of their prompts, so a group's index can stand for its images.
     images = torch.arange(count, device=batch["prompt_ids"].device)[:, None] // trainer.num_generations
