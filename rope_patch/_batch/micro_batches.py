@@ -50,11 +50,15 @@ def split(micro_batches: Sequence[dict[str, Any]]) -> list[list[Row]] | None:
 
 def by_prompt(groups: list[list[Row]]) -> list[list[Row]]:
     """Equally many groups of the same size, in which the rows of a prompt are next to each other."""
-    return _cut(sorted(chain(*groups), key=lambda row: (row.prompt, row.completion_tokens)), len(groups[0]))
+    return _in_groups_of(sorted(chain(*groups), key=lambda row: (row.prompt, row.completion_tokens)), len(groups[0]))
 
 
 def in_original_order(groups: list[list[Row]]) -> list[list[Row]]:
-    return _cut(sorted(chain(*groups), key=lambda row: row.place), len(groups[0]))
+    return _in_groups_of(sorted(chain(*groups), key=lambda row: row.place), len(groups[0]))
+
+
+def rows_of(groups: list[list[Row]], chosen: range) -> list[Row]:
+    return list(chain.from_iterable(groups[chosen.start : chosen.stop]))
 
 
 def logits(rows: Sequence[Row]) -> int:
@@ -92,7 +96,7 @@ def _sum_of_some_pixels(batch: dict[str, Any], index: int) -> Tensor:
     return sum((pixels.flatten()[::97].float().sum().to(total.device) for pixels in media), total)
 
 
-def _cut(rows: list[Row], size: int) -> list[list[Row]]:
+def _in_groups_of(rows: list[Row], size: int) -> list[list[Row]]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 

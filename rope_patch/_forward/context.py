@@ -39,7 +39,7 @@ class ForwardContext:
     # What a vision model has found out about this batch, for its tower and its text model.
     media: Any = None
     # During a shared prefill: the functions to call in place of the text model and the vision tower.
-    stand_ins: Any = None
+    prefill_calls: Any = None
     # Whether this is a decode step over the preallocated cache.
     decoding: bool = False
 

@@ -12,7 +12,7 @@ from rope_patch._batch.host import is_traced
 from rope_patch._batch.record import Batch
 from rope_patch._forward import context, text_model
 from rope_patch._forward.layout import ROW_ARGUMENTS, has_a_value_per_token
-from rope_patch._models import backbones, distributed, source, third_party
+from rope_patch._models import backbones, code_origin, distributed, third_party
 from rope_patch._models.sweep import READ_THEIR_PADDING
 from rope_patch._patching import origin
 from rope_patch._reporting import notices
@@ -57,7 +57,7 @@ def why_it_cannot_be_unpacked(model: Any, arguments: Arguments, batch: Batch) ->
         return f"under attn_implementation={model.config._attn_implementation!r}"
     function = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS.get(model.config._attn_implementation)
     # This may be sequence parallelism, in which each rank has a part of the row.
-    if distributed.several_ranks() and function is not None and not source.is_from_transformers(function):
+    if distributed.several_ranks() and function is not None and not code_origin.is_from_transformers(function):
         return "under another library's attention function"
     mask = arguments.get("attention_mask")
     if not all(isinstance(value, Tensor | None) for value in (mask.values() if isinstance(mask, dict) else [mask])):

@@ -7,9 +7,9 @@ import functools
 import re
 import sys
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain, repeat
+from itertools import chain, compress, filterfalse, repeat
+from operator import is_, itemgetter, methodcaller
 from typing import Any
 
 from torch import nn
@@ -73,13 +73,13 @@ class _Walk:
 
     def __init__(self, towers: bool) -> None:
         self._towers, self._inspection = towers, Inspection()
-        self._seen: set[int] = set()
+        self._seen: set[nn.Module | None] = {None}
         self._judge_class: Any = functools.cache(_judge_class)
 
     def first_problem(self, model: nn.Module) -> tuple[nn.Module, str] | None:
         # Each group has the modelling file of the enclosing transformers model, and the kind of its parents.
-        waiting, seen = [] if id(model) in self._seen else [([model], "", "")], self._seen
-        seen.add(id(model))
+        waiting = [] if model in self._seen else [([model], "", "")]
+        self._seen.add(model)
         for modules, family, parent in waiting:
             problem, names, family, kind = self._judge_class(type(modules[0]), family, parent)
             if kind == "tower" and not self._towers:
@@ -91,13 +91,16 @@ class _Walk:
                 for module, state in zip(modules, states, strict=True):
                     if problem := self._instance_problem(module, state, names, kind):
                         return module, problem
-            by_class = defaultdict(list)
-            for child in chain.from_iterable(state["_modules"].values() for state in states):
-                if child is not None and id(child) not in seen:
-                    seen.add(id(child))
-                    by_class[type(child)].append(child)
-            waiting += [(children, family, kind) for children in by_class.values()]
+            waiting += [(children, family, kind) for children in self._new_children_by_class(states)]
         return None
+
+    def _new_children_by_class(self, states: list[dict[str, Any]]) -> list[list[nn.Module]]:
+        """This runs on every call, so it loops over the modules in C and not in Python."""
+        tables = filter(None, map(itemgetter("_modules"), states))
+        children = list(filterfalse(self._seen.__contains__, chain.from_iterable(map(methodcaller("values"), tables))))
+        self._seen.update(children)
+        classes = list(map(type, children))
+        return [list(compress(children, map(is_, classes, repeat(cls)))) for cls in dict.fromkeys(classes)]
 
     def hook_problem(self, hook: Any) -> str | None:
         name = describe(hook)

@@ -57,8 +57,8 @@ def wrap_get_image_features(adapter: MediaAdapter, original: Function) -> Functi
     bind = argument_binder(original)
 
     def get_image_features(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        stand_ins = None if torch.compiler.is_compiling() else context.current().stand_ins
-        if (stand_in := (stand_ins or {}).get((model, FEATURES))) is None:
+        calls = None if torch.compiler.is_compiling() else context.current().prefill_calls
+        if (stand_in := (calls or {}).get((model, FEATURES))) is None:
             return original(model, *args, **kwargs)
         return stand_in(adapter, partial(original, model), bind(args, kwargs))
 

@@ -7,13 +7,15 @@ import dis
 import functools
 import re
 import sys
-from collections.abc import Collection, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from rope_patch._models import FAMILIES
-from rope_patch._patching.patch import home
+from rope_patch._patching.ledger import is_ours, layers
+from rope_patch._patching.patch import home, origin
 
 # PEFT methods that change weights, or the output for each token by itself. The tests train with every method.
 _PEFT_METHODS = """
@@ -40,6 +42,9 @@ _KNOWN_FUNCTIONS = re.compile(
 # What a forward pass may run without any code naming it.
 _ENTRY_POINTS = ("forward", "__call__", "_call_impl", "__getattr__", "__getattribute__")
 _INSTANCE_ATTRIBUTES = frozenset({"_old_forward", "_hf_hook", "_loss_function", "lora_variant"})
+
+# The methods of a registered family that have been tested to do what transformers' own do.
+vouched_for: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class Inspection:
@@ -131,6 +136,19 @@ def overridden_method(instance: Any, base: type, names: Collection[str]) -> str 
     classes = type(instance).__mro__
     found = (f"{cls.__name__}.{name}" for cls in classes[: classes.index(base)] for name in names if name in vars(cls))
     return next(found, None)
+
+
+def is_from_transformers(function: Callable[..., Any]) -> bool:
+    return origin(function).startswith("transformers.")
+
+
+def is_untouched(method: Any) -> bool:
+    """Whether a method, if there is one, is transformers' own, with no wrappers but the plugin's."""
+    functions = layers(getattr(method, "__func__", method))
+    return method is None or all(
+        is_ours(layer) or home(layer).startswith(("transformers.", "torch.", "rope_patch.")) or layer in vouched_for
+        for layer in functions
+    )
 
 
 def describe(code: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from rope_patch._batch.media import IMAGE, VIDEO
-from rope_patch._models import Family, source
+from rope_patch._models import Family, code_origin, source
 from rope_patch._models.rope_index_rules import COMPUTE_POSITIONS, POSITION_METHODS, RopeIndexRules
 from rope_patch._patching import Unsupported
 from rope_patch._patching.ledger import layers
@@ -41,7 +41,9 @@ def check(family: Family, module: ModuleType, model_class: Any, rules: RopeIndex
         if not any(text.startswith("position_ids") and text.endswith("== 4") for text in comparisons):
             raise Unsupported(f"{forward.label} does not take a row of text positions beside time, height and width")
     methods = (getattr(model_class, name) for name in POSITION_METHODS if hasattr(model_class, name))
-    source.vouched_for.update(layer for method in methods for layer in layers(method) if home(layer) == module.__name__)
+    code_origin.vouched_for.update(
+        layer for method in methods for layer in layers(method) if home(layer) == module.__name__
+    )
 
 
 def check_tower(forward: source.Forward) -> None:

@@ -4,30 +4,11 @@ import ast
 import functools
 import inspect
 import textwrap
-import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from rope_patch._patching import Unsupported, UpstreamChanged, origin, parameter_names, require
-from rope_patch._patching.ledger import is_ours, layers
-from rope_patch._patching.patch import home
-
-# The methods of a registered family that have been tested to do what transformers' own do.
-vouched_for: "weakref.WeakSet[Any]" = weakref.WeakSet()
-
-
-def is_from_transformers(function: Callable[..., Any]) -> bool:
-    return origin(function).startswith("transformers.")
-
-
-def is_untouched(method: Any) -> bool:
-    """Whether a method, if there is one, is transformers' own beneath wrappers of ours and none of anybody else's."""
-    functions = layers(getattr(method, "__func__", method))
-    return method is None or all(
-        is_ours(layer) or home(layer).startswith(("transformers.", "torch.", "rope_patch.")) or layer in vouched_for
-        for layer in functions
-    )
 
 
 class Forward:

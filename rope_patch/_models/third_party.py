@@ -43,6 +43,10 @@ def may_read_the_mask(layers: Iterable[Any], modelling_module: str) -> bool:
     return any(not origin(forward).startswith((modelling_module, "torch.")) for forward in forwards)
 
 
+def is_ligers(function: Any) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith("liger_kernel.")
+
+
 def is_compiled(layer: Any) -> bool:
     marks = ("_torchdynamo_orig_callable", "_unsloth_block_compiled")
     return any(

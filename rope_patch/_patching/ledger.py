@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,14 +22,18 @@ class Site:
 
     owner: Any
     name: str
+    # The attribute's value before the patch, and the value that the patch has set.
     before: Any
     ours: Any = None
+    # False once the patch has been undone.
     live: bool = True
     # While this is set, the wrapper only calls the original.
     suspended: bool = False
-    # Other code's functions that do our work here too, should one take our place.
+    # Other libraries' functions that do the same work, and so may take the wrapper's place.
     equivalents: Collection[Any] = ()
     has_run: bool = False
+    # For `Ledger.around`: returns the context manager for one call, given the instance and the arguments.
+    enter: Function | None = None
 
     def is_on(self) -> bool:
         return self.live and not self.suspended
@@ -48,11 +52,11 @@ class Site:
         stored = self.stored()
         return (
             stored is self.ours
-            or self.stood_in_for()
+            or self.has_an_equivalent()
             or any(layer is _function_of(self.ours) for layer in layers(stored))
         )
 
-    def stood_in_for(self) -> bool:
+    def has_an_equivalent(self) -> bool:
         return any(self.stored() is equivalent for equivalent in self.equivalents)
 
     def describe_owner(self) -> str:
@@ -95,15 +99,28 @@ class Ledger:
         return self._put_wrapper(site, wrapper, original)
 
     def around(self, owner: Any, name: str, enter: Callable[..., AbstractContextManager[Any]], *needed: str) -> Site:
-        """Run each eager call of a method inside ``with enter(self, arguments)``, where the arguments are by name."""
+        """Run each eager call of a method inside ``with enter(self, arguments)``, where the arguments are by name.
+
+        Where several patches do this to one method, the outermost enters all their contexts. That keeps the user's
+        tracebacks short.
+        """
         bind = argument_binder(getattr(owner, name), *needed)
 
         def build(site: Site) -> Function:
+            site.enter = lambda instance, args, kwargs: enter(instance, bind(args, kwargs))
+            sites = [site]
+            while (below := _site_of(sites[-1].before)) is not None and below.enter and below.owner is owner:
+                sites.append(below)
+
             def wrapper(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-                if torch.compiler.is_compiling() or not site.is_on():
-                    return site.original_of(instance)(*args, **kwargs)
-                with enter(instance, bind(args, kwargs)):
-                    return site.original_of(instance)(*args, **kwargs)
+                original = sites[-1].original_of(instance)
+                if torch.compiler.is_compiling():
+                    return original(*args, **kwargs)
+                with ExitStack() as contexts:
+                    for stacked in sites:
+                        if stacked.enter and stacked.is_on():
+                            contexts.enter_context(stacked.enter(instance, args, kwargs))
+                    return original(*args, **kwargs)
 
             return wrapper
 
@@ -168,7 +185,7 @@ def _original(site: Site) -> Function:
 
 
 def beneath_ours(function: Function) -> Function:
-    """What would be called without the wrappers of ours that lie on top."""
+    """The function without the plugin's outermost wrappers."""
     while _site_of(function) is not None:
         function = function.__wrapped__  # type: ignore[attr-defined]
     return function
@@ -179,7 +196,7 @@ def is_ours(function: Any) -> bool:
 
 
 def _restore(site: Site) -> None:
-    # Patches of ours on one attribute may be undone in any order, so step over those already gone.
+    # Patches to one attribute may be undone in any order, so skip those that are already undone.
     before = site.before
     while (below := _site_of(before)) is not None and not below.live:
         before = below.before
@@ -200,6 +217,7 @@ def _function_of(value: Any) -> Any:
 
 
 def layers(value: Any) -> Iterator[Any]:
+    """A function, and each function that it wraps, from the outermost to the innermost."""
     value = _function_of(value)
     for _ in range(64):  # a __wrapped__ chain may be a cycle
         yield value

@@ -1,6 +1,8 @@
 """Undo takes out what is ours and nothing else."""
 
+import contextlib
 import functools
+import inspect
 import types
 
 from hypothesis import given
@@ -51,3 +53,20 @@ def test_inherited_and_static_methods_come_back_as_they_were():
     assert (Child().f(), Base.f()) == ("base!", "base")
     ledger.undo()
     assert "f" not in vars(Child)
+
+
+def test_contexts_around_one_method_share_a_frame_and_are_undone_one_by_one():
+    class Owner:
+        def method(self):
+            return sum(frame.function == "wrapper" and "ledger" in frame.filename for frame in inspect.stack(0))
+
+    entered, ledgers = [], [Ledger() for _ in range(3)]
+    for index, ledger in enumerate(ledgers):
+        ledger.around(Owner, "method", lambda *_, index=index: contextlib.nullcontext(entered.append(index)))
+    assert Owner().method() == 1 and entered == [2, 1, 0]
+    ledgers[1].undo()
+    assert Owner().method() == 1 and entered[3:] == [2, 0]
+    ledgers[2].undo()
+    assert Owner().method() == 1 and entered[5:] == [0]
+    ledgers[0].undo()
+    assert Owner().method() == 0 and len(entered) == 6

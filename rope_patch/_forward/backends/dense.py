@@ -11,7 +11,7 @@ from rope_patch._batch.arguments import Arguments
 from rope_patch._batch.record import Batch
 from rope_patch._forward.backends import AttentionBackend, Usage
 from rope_patch._forward.layout import TokenLayout
-from rope_patch._models import releases, source
+from rope_patch._models import code_origin, releases
 from rope_patch._patching import Function
 
 
@@ -41,7 +41,7 @@ class DenseBackend(AttentionBackend):
             return function(module, *args, **kwargs)
         if self.mask_is_plain and not self._hides_enough(args[3] if args[3:] else kwargs.get("attention_mask")):
             self.usage.record("mask dropped")
-        elif module.config._attn_implementation == "sdpa" and not source.is_from_transformers(function):
+        elif module.config._attn_implementation == "sdpa" and not code_origin.is_from_transformers(function):
             with _RecordMaskedSdpa(self.usage):
                 return function(module, *args, **kwargs)
         else:

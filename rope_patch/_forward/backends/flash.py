@@ -11,7 +11,7 @@ from rope_patch._batch.segments import Segments
 from rope_patch._errors import RopePatchError
 from rope_patch._forward.backends import AttentionBackend, Usage
 from rope_patch._forward.layout import TokenLayout
-from rope_patch._models import source
+from rope_patch._models import code_origin
 from rope_patch._patching import Function
 from rope_patch._reporting import notices
 from rope_patch.ops._gather import pad, unpad
@@ -75,7 +75,7 @@ def hide_mrope_ids(function: Function, query: Tensor, mask: Any, options: dict[s
 def is_unpatched(function: Function) -> bool:
     """Sequence parallelism replaces one of these with a function that gathers the position ids of every rank."""
     inner = sys.modules["transformers.integrations.flash_attention"]._flash_attention_forward
-    return source.is_from_transformers(function) and source.is_from_transformers(inner)
+    return code_origin.is_from_transformers(function) and code_origin.is_from_transformers(inner)
 
 
 def _has_mrope_ids(options: dict[str, Any]) -> bool:

@@ -12,7 +12,7 @@ from rope_patch._batch.segments import Segments
 from rope_patch._forward.backends import Usage
 from rope_patch._forward.backends.dense import DenseBackend
 from rope_patch._forward.savings import FlatBatch
-from rope_patch._models import backbones, source, third_party
+from rope_patch._models import backbones, code_origin, third_party
 from rope_patch._patching import Function, origin
 from rope_patch._patching.engine import engine
 from rope_patch.ops import _varlen
@@ -122,7 +122,7 @@ def _model_limit(model: Any, arguments: Arguments, layers: list[Any], flat: Flat
         return "for attention that is not causal"
     # Unsloth's function only chooses among kernels, and none of them takes a flat row.
     sdpa = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS["sdpa"]
-    if not (source.is_from_transformers(sdpa) or (flat is not None and origin(sdpa).startswith("unsloth"))):
+    if not (code_origin.is_from_transformers(sdpa) or (flat is not None and origin(sdpa).startswith("unsloth"))):
         return "where another library has replaced it"
     return None
 

@@ -15,8 +15,8 @@ from rope_patch._batch.positions import media_positions, text_positions
 from rope_patch._batch.record import Batch
 from rope_patch._forward import context
 from rope_patch._forward.vision import lost_pixels
-from rope_patch._generation import position_history, rope_deltas
-from rope_patch._models import distributed, releases, source
+from rope_patch._generation import rope_deltas
+from rope_patch._models import code_origin, distributed, releases
 from rope_patch._models.rope_index_rules import POSITION_METHODS, RopeIndexRules
 from rope_patch._patching.ledger import is_ours
 from rope_patch._reporting import notices
@@ -27,7 +27,7 @@ class BatchPositions:
     batch: Batch
     # [4, rows, length], or the caller's own three or four rows.
     positions: Tensor
-    # The RoPE deltas at the end of the cache, as `position_history` keeps them.
+    # The RoPE deltas at the end of the cache, as `rope_deltas` keeps them.
     rope_delta: Tensor | None
     # Whether the model's `rope_deltas` is now this call's.
     published: bool
@@ -38,7 +38,7 @@ def is_left_to_us(model: Any) -> bool:
     if torch.compiler.is_compiling():
         own = [] if is_ours(type(model).get_rope_index) else ["get_rope_index"]
     else:
-        own = [name for name in POSITION_METHODS if not source.is_untouched(getattr(type(model), name, None))]
+        own = [name for name in POSITION_METHODS if not code_origin.is_untouched(getattr(type(model), name, None))]
     if own := own + [name for name in POSITION_METHODS if name in vars(model)]:
         notices.say_once("own_rope_index", f"{type(model).__name__} has its own {own[0]}, which is left in charge.")
     return not own
@@ -73,7 +73,7 @@ def compute(
     own_cache, scheme = releases.cache_of(arguments), None if batch.grids is None else rules.spec.scheme(model.config)
     if scheme is not None and not for_generate:
         lost_pixels.check(arguments, batch, scheme, model.training and torch.is_grad_enabled())
-    rope_delta = recalled = position_history.recall(own_cache, batch, for_generate)
+    rope_delta = recalled = rope_deltas.recall(own_cache, batch, for_generate)
     if has_mrope_ids(arguments):
         return BatchPositions(batch, arguments["position_ids"], rope_delta, True)
     if rope_delta is None and own_cache is not None and given is None:

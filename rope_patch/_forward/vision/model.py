@@ -17,7 +17,7 @@ from rope_patch._forward.context import SHARED_PREFIXES
 from rope_patch._forward.vision import batch_positions, idle_tower
 from rope_patch._forward.vision.batch_positions import BatchPositions
 from rope_patch._forward.vision.distinct_media import MediaBatch, TowerForEquals, find_equals
-from rope_patch._generation import position_history, rope_deltas
+from rope_patch._generation import rope_deltas
 from rope_patch._models import releases, third_party
 from rope_patch._models.rope_index_rules import RopeIndexRules
 from rope_patch._patching import argument_binder
@@ -144,5 +144,5 @@ def _finish(model: Any, output: Any, computed: BatchPositions) -> None:
         positions = torch.cat(
             [text_positions(batch, computed.rope_delta, 0, True, None)[:1], positions.expand(3, -1, -1)]
         )
-    position_history.remember(filled, batch, positions, computed.rope_delta)
+    rope_deltas.remember(filled, batch, positions, computed.rope_delta)
     rope_deltas.note_on(filled, model, computed.published, batch)

@@ -12,7 +12,7 @@ from rope_patch._batch.host import under_other_tracer
 from rope_patch._batch.media import CLOCK_SECONDS
 from rope_patch._batch.positions import media_positions
 from rope_patch._forward.vision import batch_positions
-from rope_patch._models import source
+from rope_patch._models import code_origin
 from rope_patch._models.rope_index_rules import SECONDS_PARAMETER, RopeIndexRules
 from rope_patch._patching import Function, argument_binder
 
@@ -42,7 +42,7 @@ def build(rules: RopeIndexRules, original: Function) -> Function:
         # Releases from before the token types have a branch of their own for text, with no loop and no fault.
         if tokens is None or under_other_tracer(tokens) or not (rules.reads_types or has_grids(arguments)):
             return original(model, *args, **kwargs)
-        if not source.is_untouched(getattr(model, "get_vision_position_ids", None)):
+        if not code_origin.is_untouched(getattr(model, "get_vision_position_ids", None)):
             return original(model, *args, **kwargs)
         if has_grids(arguments):
             return from_grids(model, arguments, tokens)

@@ -6,7 +6,7 @@ from functools import partial
 from rope_patch._forward import left_padding
 from rope_patch._forward.context import DROPPED_PADDING, SHARED_PREFIXES
 from rope_patch._forward.vision import lost_pixels
-from rope_patch._generation import guards, position_history, recurrent_cache
+from rope_patch._generation import guards, recurrent_cache, rope_deltas
 from rope_patch._integrations.transformers import architectures, generation, linear_attention, text_model, trainer
 from rope_patch._integrations.transformers.rotary import functions, fusion
 from rope_patch._integrations.transformers.vision import adapted, indices, model, processor, tower
@@ -69,7 +69,5 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
     yield Patch("generation_guards", "transformers.generation.utils", guards.install)
     yield from generation.patches()
     yield Patch("trainer_logs", "transformers.trainer", trainer.install)
-    yield Patch(
-        "multimodal_positions", "transformers.cache_utils", position_history.install, serves=with_vision(families)
-    )
+    yield Patch("multimodal_positions", "transformers.cache_utils", rope_deltas.install, serves=with_vision(families))
     yield from processor.patches(families)

@@ -74,8 +74,12 @@ def _seeing_every_call(site: Site) -> Function:
             if site.is_on() and kwargs.get("position_ids") is not None:
                 coverage.say_if_compiled_without_packing(type(model))
             return original(*args, **kwargs)
-        arguments, is_outermost = backbones.named_arguments(model, args, kwargs), context.current().model is None
-        with _outermost_call(model, arguments) if is_outermost else contextlib.nullcontext():
+        current = context.current()
+        if current.prefill_calls is not None and model in current.prefill_calls:
+            with context.updated(prefill_calls=None):
+                return current.prefill_calls[model](model, partial(call, model), *args, **kwargs)
+        arguments = backbones.named_arguments(model, args, kwargs)
+        with _outermost_call(model, arguments) if current.model is None else contextlib.nullcontext():
             has_names = len(arguments) == len(args) + len(kwargs)
             needs_the_fallback = _needs_the_fallback(model, arguments)
             if not (has_names and _is_text_model[model] and coverage.is_wanted(model)):
@@ -85,20 +89,21 @@ def _seeing_every_call(site: Site) -> Function:
                 run = partial(run_unpacked, model, original, arguments, batch)
             elif ("left_padding", _ALL_MODELS) in engine.active:
                 run = left_padding.corrected_call(model, original, arguments)
-            return _call_text_model(model, arguments, run or partial(original, *args, **kwargs))
+            run = _guarding_recurrent_state(model, arguments, run or partial(original, *args, **kwargs))
+            if not sample_lengths.follows_length(model):
+                return run()
+            with context.updated(sample_lengths=sample_lengths.of(model, arguments)):
+                return run()
 
     return call
 
 
-def _call_text_model(model: Any, arguments: Arguments, run: Function) -> Any:
+def _guarding_recurrent_state(model: Any, arguments: Arguments, run: Function) -> Function:
     is_guarded = ("generation_guards", "transformers.generation.utils") in engine.active
-    # The forward wrapper guards the gated delta rule, of which it knows more.
+    # The text model's forward wrapper has a more exact guard for the gated delta rule.
     if is_guarded and recurrent_cache.has_recurrent_layers(model) and not text_model.packs_by_masks(model):
-        run = partial(recurrent_cache.guarded, arguments, run)
-    if not sample_lengths.follows_length(model):
-        return run()
-    with context.updated(sample_lengths=sample_lengths.of(model, arguments)):
-        return run()
+        return partial(recurrent_cache.guarded, arguments, run)
+    return run
 
 
 def _outermost_call(model: Any, arguments: Arguments) -> AbstractContextManager[None]:

@@ -34,7 +34,8 @@ _OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted d
 
 def patches() -> Iterator[Patch]:
     yield Patch(shared_prefill.NAME, _GENERATION, _install_shared_prefill)
-    yield Patch(shared_prefill.NAME, _MODELS, _install_stand_ins)
+    # The hook on every model's call is what redirects the prefill.
+    yield Patch(shared_prefill.NAME, _MODELS, lambda *_: _require_recent_loop(), requires=("other_architectures",))
     yield Patch(graph_decoding.NAME, _GENERATION, _install_graph_decoding)
     yield Patch(graph_decoding.NAME, _MODELS, _install_decode_attention)
     yield Patch("logprob_gap", _GENERATION, _install_recorder)
@@ -81,7 +82,7 @@ def _install_shared_prefill(utils: ModuleType, ledger: Ledger) -> None:
             parts = {**parts, (joining, distinct_images.FEATURES): distinct_images.run_with_adapter}
         elif (tower := getattr(model.base_model, "visual", None)) is not None and hasattr(tower, "spatial_merge_size"):
             parts = {**parts, tower: distinct_images.run}
-        return context.updated(stand_ins={part: partial(run, obstacle) for part, run in parts.items()})
+        return context.updated(prefill_calls={part: partial(run, obstacle) for part, run in parts.items()})
 
     def prefill(model: Any, arguments: dict[str, Any]) -> Any:
         options, inputs = arguments["generation_config"], arguments["model_kwargs"]
@@ -99,22 +100,6 @@ def _install_shared_prefill(utils: ModuleType, ledger: Ledger) -> None:
     ledger.around(mixin, "_prefill", prefill, "input_ids", "generation_config", "model_kwargs")
     if hasattr(mixin, releases.ENCODE_AHEAD):
         ledger.around(mixin, releases.ENCODE_AHEAD, encode)
-
-
-def _install_stand_ins(module: ModuleType, ledger: Ledger) -> None:
-    def build(site: Site) -> Function:
-        def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            original = site.original_of(model)
-            stand_ins = None if torch.compiler.is_compiling() or not site.is_on() else context.current().stand_ins
-            if stand_ins is None or model not in stand_ins:
-                return original(*args, **kwargs)
-            with context.updated(stand_ins=None):
-                return stand_ins[model](model, original, *args, **kwargs)
-
-        return call
-
-    _require_recent_loop()
-    ledger.intercept(require(module, "PreTrainedModel"), "__call__", build)
 
 
 def _install_graph_decoding(utils: ModuleType, ledger: Ledger) -> None:
@@ -201,17 +186,17 @@ def _install_recorder(utils: ModuleType, ledger: Ledger) -> None:
 
 
 def _install_comparison(trainer_name: str, module: ModuleType, ledger: Ledger) -> None:
-    def build(original: Function) -> Function:
-        bind = argument_binder(original, "input_ids", "attention_mask")
+    def build(site: Site) -> Function:
+        bind = argument_binder(getattr(site.owner, site.name), "input_ids", "attention_mask")
 
         def score(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-            gap = logprob_gap.running_for(trainer.model)
+            original, gap = site.original_of(trainer), logprob_gap.running_for(trainer.model)
             # The reference model is scored by this method too, but without gradients.
-            if gap is None or not torch.is_grad_enabled():
-                return original(trainer, *args, **kwargs)
+            if gap is None or not (site.is_on() and torch.is_grad_enabled()):
+                return original(*args, **kwargs)
             arguments = bind(args, kwargs)
             with gap.training_pass(arguments["input_ids"]):
-                result = original(trainer, *args, **kwargs)
+                result = original(*args, **kwargs)
             gap.compare(arguments["input_ids"], arguments["attention_mask"], result[0])
             return result
 
@@ -221,4 +206,4 @@ def _install_comparison(trainer_name: str, module: ModuleType, ledger: Ledger) -
         raise NotNeeded("Unsloth's copy of this trainer computes its log-probs inside its loss")
     if not hasattr(trainer, "_get_per_token_logps_and_entropies"):
         raise NotNeeded(f"this release's {trainer_name} scores its rows in another way")
-    ledger.wrap(trainer, "_get_per_token_logps_and_entropies", build)
+    ledger.intercept(trainer, "_get_per_token_logps_and_entropies", build)

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from rope_patch._batch import micro_batches
 from rope_patch._batch.arguments import Arguments
-from rope_patch._batch.micro_batches import Row
+from rope_patch._batch.micro_batches import Row, rows_of
 from rope_patch._integrations.trl.savings import unsloths_grpo_trainer
-from rope_patch._integrations.trl.step_plan import SCORE, Plan, plan_step, rows_of, rows_per_scoring_pass
+from rope_patch._integrations.trl.step_plan import SCORE, Plan, plan_step, rows_per_scoring_pass
 from rope_patch._patching import Function, Ledger, argument_binder, require
 
 

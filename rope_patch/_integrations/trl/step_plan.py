@@ -2,7 +2,6 @@
 
 from bisect import bisect
 from dataclasses import dataclass, field
-from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rope_patch._batch import micro_batches
-from rope_patch._batch.micro_batches import Row
+from rope_patch._batch.micro_batches import Row, rows_of
 from rope_patch._forward import context, savings
 from rope_patch._forward.backends import varlen
 from rope_patch._forward.context import BOTH_SAVINGS, DROPPED_PADDING, SHARED_PREFIXES
@@ -152,10 +151,6 @@ def rows_per_scoring_pass(trainer: Any, model: Any, batch: dict[str, Any], size:
         if all(fits(rows[start : start + larger]) for start in range(0, count, larger)):
             return larger
     return size
-
-
-def rows_of(groups: Groups, chosen: range) -> list[Row]:
-    return list(chain.from_iterable(groups[chosen.start : chosen.stop]))
 
 
 def _passes(groups: Groups, fits: Function | None) -> list[range]:

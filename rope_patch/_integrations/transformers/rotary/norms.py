@@ -10,6 +10,7 @@ import torch
 from torch.nn.modules import module as nn_module
 
 from rope_patch._integrations.transformers.rotary import probes
+from rope_patch._models.third_party import is_ligers
 from rope_patch._patching.patch import home
 from rope_patch._patching.views import shallow_copy
 
@@ -57,12 +58,12 @@ class KnownNorms:
         forward = state.get("forward") or own
         if getattr(forward, "__self__", None) is norm:
             forward = forward.__func__
-        if forward is not own or probes.is_ligers(own):
+        if forward is not own or is_ligers(own):
             # Accelerate's wrappers take on the name of what they wrap.
             if getattr(forward, "__qualname__", None) != "LigerRMSNorm.forward" or "_hf_hook" in state:
                 return None
             # Otherwise it is Liger's as a hub kernel, which transformers may bind unasked to an equivalent norm.
-            if probes.is_ligers(forward):
+            if is_ligers(forward):
                 return weight, Formula(eps, norm.offset, not norm.offset)
         seen = self._seen.get(norm)
         if seen is None or seen[0] is not own or seen[1] != eps:

@@ -11,15 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rope_patch._models.third_party import is_ligers
 from rope_patch._patching import Unsupported, require
 from rope_patch._patching.ledger import beneath_ours
 from rope_patch.ops import _reference
 
 _HEAD_DIM = 12
-
-
-def is_ligers(function: Any) -> bool:
-    return (getattr(function, "__module__", None) or "").startswith("liger_kernel.")
 
 
 @dataclass(frozen=True)
