@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from rope_patch._errors import RopePatchError
-from rope_patch._integrations.trl import rows
+from rope_patch._integrations.trl import rows, scan
 from rope_patch._integrations.trl.conversations import COLUMN
 from rope_patch._reporting import notices
 
@@ -37,7 +37,7 @@ def expand_turns(dataset: Any, *, num_proc: int | None = None) -> Any:
         raise RopePatchError(
             f"expand_turns takes a datasets.Dataset, and got a {type(dataset).__name__}. Use Dataset.from_list(rows)."
         )
-    columns = dataset.column_names or list(next(iter(dataset), ()))
+    columns = dataset.column_names or list(scan.first_row(dataset))
     if "messages" not in columns or "input_ids" in columns:
         raise RopePatchError(
             f"expand_turns needs a 'messages' column and no 'input_ids', and the dataset has {columns}. Call it before "

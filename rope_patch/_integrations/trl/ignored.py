@@ -32,7 +32,7 @@ def install_online_dpo(module: ModuleType, ledger: Ledger) -> None:
 @contextlib.contextmanager
 def _warn_of_ignored_media(advice: str, column: str | None, trainer: Any, arguments: dict[str, Any]) -> Iterator[None]:
     dataset = arguments.get("train_dataset")
-    takes_images = dataset is not None and column in next(iter(dataset), {})
+    takes_images = dataset is not None and column in scan.first_row(dataset)
     if scan.holds([dataset], ["video"] if takes_images else ["image", "video"]):
         notices.say_once(advice, advice)
     yield
