@@ -83,7 +83,7 @@ def _init_for_media(name: str, has_collator: bool, original: Function) -> Functi
         given = bind(args, kwargs)
         dataset, settings = given.get("train_dataset"), given.get("args")
         kinds = _kinds_to_gather(given, has_collator)
-        first: rows.Row = next(iter(given["train_dataset"]), {}) if kinds else {}
+        first = scan.first_row(dataset) if kinds else {}
         noticed = "image" in first or "images" in first
         # Token ids and a formatting function both say that the user has made the samples' text.
         is_text = not first or "input_ids" in first or given.get("formatting_func") is not None
