@@ -10,7 +10,7 @@ from torch import Tensor
 from rope_patch._batch.arguments import Arguments
 from rope_patch._batch.host import Array, to_host
 from rope_patch._batch.media import IMAGE
-from rope_patch._batch.slots import rows_by_counts
+from rope_patch._batch.placement import rows_by_counts
 
 # One image or tile, as the model's arguments for it alone.
 Item = dict[str, Tensor]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -64,6 +64,7 @@ class Audio(NamedTuple):
     window: int = 50
 
 
+AUDIO_KEYS = ("audio_token_id", "audio_start_token_id", "audio_end_token_id")
 QWEN2_5_AUDIO = Audio(tokens_by_fours, markers_share=True)
 QWEN3_AUDIO = Audio(tokens_by_windows, fractional=True)
 
@@ -103,6 +104,52 @@ class Scheme(NamedTuple):
     def special_tokens(self) -> list[int]:
         markers = (token for pair in self.markers() for token in pair if token is not None)
         return [*map(self.token, self.modalities), *markers]
+
+
+@dataclass(frozen=True)
+class MediaSpec:
+    """Says where the config of an M-RoPE family keeps its token ids and sizes, and how it places videos in time."""
+
+    # The processor's class, and the family whose folder holds it.
+    processor: tuple[str, str]
+    # How a video's frames are placed in time: one step each, by seconds per frame, or by timestamp text.
+    video_time: Literal["frames", "seconds", "timestamps"]
+    # The config's keys for the image and video placeholders, and for the markers before and after them.
+    token_keys: tuple[str, ...] = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
+    # For families that write frames with the image placeholder: the keys for the markers around a whole video.
+    video_marker_keys: tuple[str, ...] = ()
+    # The tower's settings whose product is the width of a pixel row.
+    patch_keys: tuple[str, ...] = ("in_channels", "temporal_patch_size", "patch_size", "patch_size")
+    audio: Audio | None = None
+
+    def scheme(self, config: Any) -> Scheme:
+        def values(keys: tuple[str, ...]) -> Any:
+            return tuple(getattr(config, key, None) for key in keys)
+
+        tower, audio, rate = config.vision_config, self.audio, 1
+        if audio is not None:
+            token, start, end = values(AUDIO_KEYS)
+            audio = audio._replace(token=token, start_token=start, end_token=end, window=config.audio_config.n_window)
+            rate = config.position_id_per_seconds
+        elif self.video_time == "seconds":
+            rate = tower.tokens_per_second
+        image, video, start, end = values(self.token_keys)
+        markers = values(self.video_marker_keys) or None
+        return Scheme(image, video, start, end, tower.spatial_merge_size, self.video_time, rate, markers, audio)
+
+    def blank(self, config: Any, modality: Modality, device: torch.device) -> dict[str, Any]:
+        """Dummy pixels and a grid for an image, video or audio clip of one token."""
+        if modality is AUDIO:
+            return {
+                modality.pixels: torch.zeros(1, config.audio_config.num_mel_bins, 4, device=device),
+                modality.grids: torch.ones(1, 4, dtype=torch.long, device=device),
+            }
+        tower = config.vision_config
+        merge, width = tower.spatial_merge_size, math.prod(getattr(tower, key) for key in self.patch_keys)
+        return {
+            modality.pixels: torch.zeros(merge * merge, width, device=device),
+            modality.grids: torch.tensor([[1, merge, merge]], device=device),
+        }
 
 
 @dataclass

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rope_patch._batch import samples
 from rope_patch._batch.arguments import (
@@ -19,12 +20,40 @@ from rope_patch._batch.arguments import (
 )
 from rope_patch._batch.host import Array, is_traced, to_host
 from rope_patch._batch.media import MODALITIES, Modality, Scheme
-from rope_patch._batch.placement import keys_to_read, place_media
-from rope_patch._batch.segments import Segments
-from rope_patch._batch.slots import Placed, Tokens
+from rope_patch._batch.placement import Placed, Tokens, keys_to_read, place_media
 from rope_patch._errors import RopePatchError
 from rope_patch._forward import context
 from rope_patch._forward.context import DROPPED_PADDING, SHARED_PREFIXES
+
+
+@dataclass(frozen=True)
+class Segments:
+    """A batch's samples laid end to end, as variable-length attention kernels take them."""
+
+    cu_seqlens: Tensor
+    # No segment is longer than this.
+    max_seqlen: int
+    # Where each of their tokens lies in the flattened batch; None if they are the whole of it, in order.
+    indices: Tensor | None = None
+
+    @classmethod
+    def of(cls, starts: Tensor, attention_mask: Tensor | None, max_seqlen: int | None = None) -> "Segments":
+        starts, indices = starts.flatten(), None
+        if attention_mask is not None:
+            indices = attention_mask.flatten().nonzero()[:, 0]
+            starts = starts[indices]
+        cu_seqlens = functional.pad(starts, (0, 1), value=True).nonzero()[:, 0].int()
+        return cls(cu_seqlens, max_seqlen or int(cu_seqlens.diff().max()), indices)
+
+    @classmethod
+    def of_row_ends(cls, attention_mask: Tensor) -> "Segments":
+        """Each row's last token and the padding after it: the queries that see all of an unpacked row."""
+        last = attention_mask & (attention_mask.flip(1).cumsum(1).flip(1) == 1)
+        return cls.of(last, last.cumsum(1) > 0)
+
+    def to(self, device: torch.device) -> "Segments":
+        indices = None if self.indices is None else self.indices.to(device, non_blocking=True)
+        return Segments(self.cu_seqlens.to(device, non_blocking=True), self.max_seqlen, indices)
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,7 +202,7 @@ def read(arguments: Arguments, past: Any = 0, scheme: Scheme | None = None, ids:
         facts = _boundaries(arguments, wanted, numbers, attention_mask, past, is_on_host)
     if "labels" in wanted:
         labelled = wanted["labels"][:, current.label_shift :] != IGNORED_LABEL
-        facts["scored"] = torch.nn.functional.pad(labelled, (0, current.label_shift))
+        facts["scored"] = functional.pad(labelled, (0, current.label_shift))
     if "ids" in wanted:
         host_tokens = Tokens(
             host["ids"],
@@ -257,7 +286,7 @@ def _boundaries(
         positions = first_row if arguments["position_ids"].ndim == 2 or len(arguments["position_ids"]) == 4 else None
         if length == 1:
             return {"positions": positions}
-        jumps = torch.nn.functional.pad(first_row.diff() != 1, (1, 0))
+        jumps = functional.pad(first_row.diff() != 1, (1, 0))
         jumps = None if is_on_host and not jumps.numpy().any() else jumps
     if (cu_seqlens := values.get("cu_seq_lens_q")) is not None and is_on_host:
         try:

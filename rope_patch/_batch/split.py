@@ -24,7 +24,7 @@ from rope_patch._batch.media import (
     blocks_of,
     take,
 )
-from rope_patch._batch.slots import Tokens, check_pixels, rows_by_counts, runs, try_to_place
+from rope_patch._batch.placement import Tokens, check_pixels, rows_by_counts, runs, try_to_place
 from rope_patch._errors import RopePatchError
 
 # Every known tower merges 2 x 2 patches into a token. This is needed only when the batch has nothing but ids to go by.

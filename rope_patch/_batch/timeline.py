@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rope_patch._batch.host import Array
 from rope_patch._batch.media import AUDIO, CLOCK_SECONDS, IMAGE, Scheme
-from rope_patch._batch.slots import Placed, Tokens
+from rope_patch._batch.placement import Placed, Tokens
 from rope_patch._errors import RopePatchError
 
 

@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 from rope_patch._batch import items, placeholders, record
 from rope_patch._batch.arguments import TYPES, Arguments, has_features, has_grids
 from rope_patch._batch.media import IMAGE, MODALITIES, SECONDS, take
+from rope_patch._batch.placement import rows_by_counts
 from rope_patch._batch.positions import media_positions
-from rope_patch._batch.slots import rows_by_counts
 from rope_patch._batch.split import split_batch
 from rope_patch._check.result import Finding, Unchecked
 from rope_patch._check.samples import Sample

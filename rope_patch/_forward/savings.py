@@ -8,8 +8,7 @@ import torch
 
 from rope_patch._batch.arguments import Arguments, has_plain_mask, tokens_of
 from rope_patch._batch.host import Array, is_traced
-from rope_patch._batch.record import Batch
-from rope_patch._batch.segments import Segments
+from rope_patch._batch.record import Batch, Segments
 from rope_patch._forward import context, support
 from rope_patch._forward.context import DROPPED_PADDING, SHARED_PREFIXES
 from rope_patch._forward.layout import TokenLayout

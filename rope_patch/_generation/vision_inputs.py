@@ -21,7 +21,7 @@ from rope_patch._batch.arguments import (
 )
 from rope_patch._batch.host import Array, to_host
 from rope_patch._batch.media import AUDIO, MODALITIES, take
-from rope_patch._batch.slots import Placed, check_pixels
+from rope_patch._batch.placement import Placed, check_pixels
 from rope_patch._errors import RopePatchError
 from rope_patch._forward.vision import batch_positions, idle_tower
 from rope_patch._models import releases

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from rope_patch._batch.media import MediaSpec
 from rope_patch._errors import RopePatchError
 from rope_patch._models.builtin import TEXT_FAMILIES, VISION_FAMILIES
 from rope_patch._models.family import Family, modeling
-from rope_patch._models.media import MediaSpec
 from rope_patch._models.sweep import PACK_BY_MASKS, PROVED
 
 __all__ = ["FAMILIES", "FOUND", "PACK_BY_MASKS", "PROVED", "Family", "MediaSpec", "modeling"]

@@ -9,8 +9,8 @@ import torch
 from rope_patch._batch import items, placeholders
 from rope_patch._batch.arguments import TYPES, Arguments
 from rope_patch._batch.host import Array
+from rope_patch._batch.media import MediaSpec
 from rope_patch._models import all_families, backbones
-from rope_patch._models.media import MediaSpec
 from rope_patch._patching.ledger import is_ours, layers
 
 

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from rope_patch._batch.media import QWEN2_5_AUDIO, QWEN3_AUDIO
+from rope_patch._batch.media import QWEN2_5_AUDIO, QWEN3_AUDIO, MediaSpec
 from rope_patch._models.family import Family, modeling
-from rope_patch._models.media import MediaSpec
 
 _LLAMA = Family("llama", "Llama", modeling("llama"))
 _QWEN3 = replace(_LLAMA.sibling("qwen3", "Qwen3"), qk_norm=True)

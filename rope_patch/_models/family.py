@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from rope_patch._models.media import MediaSpec
+from rope_patch._batch.media import MediaSpec
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from rope_patch._batch.arguments import TYPES
 from rope_patch._batch.host import to_host
-from rope_patch._batch.media import IMAGE, SECONDS, VIDEO, Modality, blocks_of
+from rope_patch._batch.media import AUDIO_KEYS, IMAGE, SECONDS, VIDEO, MediaSpec, Modality, blocks_of
+from rope_patch._batch.placement import Tokens, place
 from rope_patch._batch.positions import positions_from_zero
-from rope_patch._batch.slots import Tokens, place
-from rope_patch._models.media import AUDIO_KEYS, MediaSpec
 from rope_patch._patching import Unsupported, parameter_names, require
 
 # What the Omni families' `get_rope_index` calls the seconds.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rope_patch._batch.segments import Segments
+from rope_patch._batch.record import Segments
 from rope_patch._reporting import versions
 from rope_patch.ops._gather import Repeat, pad, unpad
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from rope_patch._batch.media import AUDIO_KEYS
 from rope_patch._models import family_named
-from rope_patch._models.media import AUDIO_KEYS
 from rope_patch.testing import _processors as tokens
 
 

@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rope_patch._batch.record import Segments
 from rope_patch._batch.samples import check_cu_seqlens, counting_padding, starts_from_cu_seqlens, starts_from_positions
-from rope_patch._batch.segments import Segments
 
 
 @pytest.mark.parametrize(

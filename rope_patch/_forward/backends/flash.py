@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from rope_patch._batch.arguments import Arguments
-from rope_patch._batch.record import Batch
-from rope_patch._batch.segments import Segments
+from rope_patch._batch.record import Batch, Segments
 from rope_patch._errors import RopePatchError
 from rope_patch._forward.backends import AttentionBackend, Usage
 from rope_patch._forward.layout import TokenLayout

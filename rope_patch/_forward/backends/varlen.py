@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from rope_patch._batch.arguments import Arguments, tokens_of
-from rope_patch._batch.record import Batch
-from rope_patch._batch.segments import Segments
+from rope_patch._batch.record import Batch, Segments
 from rope_patch._forward.backends import Usage
 from rope_patch._forward.backends.dense import DenseBackend
 from rope_patch._forward.savings import FlatBatch

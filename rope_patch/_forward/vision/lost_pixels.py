@@ -9,8 +9,8 @@ from rope_patch._batch import placeholders
 from rope_patch._batch.arguments import TYPES, Arguments, has_features, has_media, has_mrope_ids
 from rope_patch._batch.host import is_traced
 from rope_patch._batch.media import Scheme
+from rope_patch._batch.placement import marked_run
 from rope_patch._batch.record import Batch
-from rope_patch._batch.slots import marked_run
 from rope_patch._errors import RopePatchError
 from rope_patch._forward import context
 from rope_patch._models import releases

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rope_patch._batch import patches
 from rope_patch._batch.host import Array, is_traced, to_host
 from rope_patch._forward import context
 from rope_patch._integrations.transformers.vision import tower
@@ -25,16 +24,41 @@ from rope_patch._patching.ledger import Function
 Ready = dict[str, Tensor]
 
 
+def _patch_coordinates(grids: Array, merge: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each patch's row and column, and its frame's height and width. Each token's patches are consecutive."""
+    counts = grids.prod(1)
+    items = np.stack([counts, counts.cumsum() - counts, grids[:, 1], grids[:, 2]], 1)
+    table, total = torch.from_numpy(items).long().to(device, non_blocking=True), int(counts.sum())
+    # With `output_size`, this needs no host sync.
+    per_patch = table[:, 1:].repeat_interleave(table[:, 0], 0, output_size=total)
+    index = (torch.arange(total, device=device) - per_patch[:, 0]) % (per_patch[:, 1] * per_patch[:, 2])
+    band, within = index // (per_patch[:, 2] * merge), index % (per_patch[:, 2] * merge)
+    rows, columns = band * merge + within // merge % merge, within // merge**2 * merge + within % merge
+    return torch.stack([rows, columns], 1), per_patch[:, 1:]
+
+
+def _window_order(grids: Array, merge: int, side: int) -> tuple[Array, Array]:
+    """The permutation that sorts tokens by attention window, ``side`` tokens square, and each window's token count."""
+    window_ids, before = [], 0
+    for frames, height, width in (grids // (1, merge, merge)).tolist():
+        down, across = np.arange(height) // side, np.arange(width) // side
+        bands = np.arange(frames)[:, None] * (down[-1] + 1) + down
+        window_ids.append((before + bands[..., None] * (across[-1] + 1) + across).ravel())
+        before = window_ids[-1][-1] + 1
+    window = np.concatenate(window_ids)
+    return window.argsort(kind="stable"), np.bincount(window)
+
+
 def _boundaries(grids: Array, device: torch.device, config: Any) -> Ready:
     return {"cu_seqlens": tower.boundaries(np.repeat(grids[:, 1] * grids[:, 2], grids[:, 0]), device)}
 
 
 def _rotary_ids(grids: Array, device: torch.device, spatial_merge_size: int) -> Ready:
-    return {"position_ids": patches.coordinates(grids, spatial_merge_size, device)[0]}
+    return {"position_ids": _patch_coordinates(grids, spatial_merge_size, device)[0]}
 
 
 def _windows(grids: Array, device: torch.device, spatial_merge_size: int, window_size: int, patch_size: int) -> Ready:
-    order, tokens = patches.windows(grids, spatial_merge_size, window_size // spatial_merge_size // patch_size)
+    order, tokens = _window_order(grids, spatial_merge_size, window_size // spatial_merge_size // patch_size)
     # On the host, the order can index a tower that is spread over several devices.
     return {
         "window_index": torch.from_numpy(order),
@@ -45,7 +69,7 @@ def _windows(grids: Array, device: torch.device, spatial_merge_size: int, window
 def _embedding_taps(
     grids: Array, device: torch.device, num_grid_per_side: int, mode: str, align_corners: bool, spatial_merge_size: int
 ) -> Ready:
-    places, sides = patches.coordinates(grids, spatial_merge_size, device)
+    places, sides = _patch_coordinates(grids, spatial_merge_size, device)
     along_an_axis = sys.modules["transformers.vision_utils"]._interpolation_axis_taps_weights
     found = along_an_axis(places.flatten(), sides.flatten(), num_grid_per_side, mode, align_corners)
     taps, weights = (value.unflatten(0, (-1, 2)) for value in found)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rope_patch._batch.host import Array, is_traced, to_host
-from rope_patch._batch.segments import Segments
+from rope_patch._batch.record import Segments
 from rope_patch._forward.backends.varlen import layer_limit
 from rope_patch._integrations.transformers.text_model import TABLE
 from rope_patch._models import Family, compatibility, source
