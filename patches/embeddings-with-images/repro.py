@@ -13,4 +13,4 @@ right = model(**batch, position_ids=torch.tensor([time, height, width])[:, None]
 
 embeddings = model.get_input_embeddings()(batch.pop("input_ids"))
 logits = model(inputs_embeds=embeddings, **batch).logits
-assert torch.allclose(logits, right, atol=1e-3), "the image was numbered like text"
+assert torch.allclose(logits, right, atol=1e-3), "the image got the positions of text"

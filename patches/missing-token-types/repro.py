@@ -12,4 +12,4 @@ time, height, width = [0, 1, 1, 1, 1, 3, 4], [0, 1, 1, 2, 2, 3, 4], [0, 1, 2, 1,
 right = model(**batch, position_ids=torch.tensor([time, height, width])[:, None]).logits
 
 del batch["mm_token_type_ids"]
-assert torch.allclose(model(**batch).logits, right, atol=1e-3), "the image was numbered like text"
+assert torch.allclose(model(**batch).logits, right, atol=1e-3), "the image got the positions of text"

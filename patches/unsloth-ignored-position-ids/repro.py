@@ -7,13 +7,13 @@ from unsloth import FastLanguageModel
 
 from rope_patch.testing import tiny_model, tiny_processor
 
-stock = tiny_model("qwen3", num_hidden_layers=1)
+reference = tiny_model("qwen3", num_hidden_layers=1)
 inputs = {"input_ids": torch.arange(8)[None], "position_ids": torch.arange(0, 40, 5)[None]}
 inputs["attention_mask"] = torch.ones(1, 8, dtype=torch.long)
-expected = stock(**inputs).logits[0, -1]
+expected = reference(**inputs).logits[0, -1]
 
 with tempfile.TemporaryDirectory() as folder:
-    stock.save_pretrained(folder)
+    reference.save_pretrained(folder)
     tiny_processor("qwen3").save_pretrained(folder)
     model, _ = FastLanguageModel.from_pretrained(folder, max_seq_length=64, dtype=torch.float16, load_in_4bit=False)
 

@@ -7,12 +7,12 @@ from unsloth import FastLanguageModel
 
 from rope_patch.testing import tiny_model, tiny_processor
 
-stock = tiny_model("qwen3", num_hidden_layers=1)
+reference = tiny_model("qwen3", num_hidden_layers=1)
 inputs = {"input_ids": torch.arange(8)[None]}
-expected = stock(**inputs).logits[0, 0]
+expected = reference(**inputs).logits[0, 0]
 
 with tempfile.TemporaryDirectory() as folder:
-    stock.save_pretrained(folder)
+    reference.save_pretrained(folder)
     tiny_processor("qwen3").save_pretrained(folder)
     model, _ = FastLanguageModel.from_pretrained(folder, max_seq_length=64, dtype=torch.float16, load_in_4bit=False)
 model.train()

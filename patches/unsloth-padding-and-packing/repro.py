@@ -7,12 +7,12 @@ from unsloth import FastLanguageModel
 
 from rope_patch.testing import tiny_model, tiny_processor
 
-stock, ids = tiny_model("qwen3", num_hidden_layers=1), torch.arange(8)[None]
+reference, ids = tiny_model("qwen3", num_hidden_layers=1), torch.arange(8)[None]
 inputs = {"input_ids": ids, "position_ids": ids % 4, "attention_mask": torch.ones_like(ids)}
-expected = stock(ids[:, 4:]).logits[0, -1]
+expected = reference(ids[:, 4:]).logits[0, -1]
 
 with tempfile.TemporaryDirectory() as folder:
-    stock.save_pretrained(folder)
+    reference.save_pretrained(folder)
     tiny_processor("qwen3").save_pretrained(folder)
     model, _ = FastLanguageModel.from_pretrained(folder, max_seq_length=64, dtype=torch.float16, load_in_4bit=False)
 
