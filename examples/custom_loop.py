@@ -41,7 +41,7 @@ def error_of_an_even_split(model, batch):
 
 def main():
     model, batch = tiny_model(FAMILY), make_batch()
-    print(f"Even split, stock:\n  {error_of_an_even_split(model, batch)}")
+    print(f"Even split, unpatched:\n  {error_of_an_even_split(model, batch)}")
     rope_patch.apply()
     print(f"Even split, patched:\n  {error_of_an_even_split(model, batch)}")
 

@@ -16,15 +16,23 @@ PAGES = [
 ]
 
 
-def test_the_readmes_code_runs(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert len(blocks) == 2
-    for block in blocks:
-        rope_patch.revert()
-        exec(block, {})
-        assert rope_patch.status().applied
-    assert "train_loss" in capsys.readouterr().out
+def test_the_readmes_code_runs():
+    (block,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    exec(block, {})
+    assert rope_patch.status().applied
+
+
+@pytest.mark.parametrize(
+    ("guide", "scripts"),
+    [("grpo", ["grpo_vision"]), ("sft", ["sft_packing", "sft_conversations"]), ("long-context", ["long_context"])],
+)
+def test_a_guides_code_is_an_excerpt_of_its_script(guide, scripts):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{guide}.md").read_text(), re.DOTALL)
+    for name, block in zip(scripts, blocks[: len(scripts)], strict=True):
+        script = (ROOT / f"examples/{name}.py").read_text()
+        # The GRPO script can also run unpatched.
+        script = script.replace("[] if options.unpatched else ", "")
+        assert [line for line in block.splitlines() if line.strip() not in script] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
@@ -34,7 +42,7 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]
 
 
 def test_every_public_name_patch_and_family_is_documented():

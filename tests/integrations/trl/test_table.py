@@ -1,4 +1,4 @@
-"""Runs the table in docs/trainers.md: each of its cells for this stack, against the samples run alone."""
+"""Runs the table in docs/testing.md: each of its cells for this stack, against the samples run alone."""
 
 import re
 
@@ -28,7 +28,7 @@ PASSES = {
 
 def cells():
     table = re.search(
-        r"^\| Trainer \| Media \|.*?\n\n", (ROOT / "docs/trainers.md").read_text(), re.DOTALL | re.MULTILINE
+        r"^\| Trainer \| Media \|.*?\n\n", (ROOT / "docs/testing.md").read_text(), re.DOTALL | re.MULTILINE
     )
     header, _, *lines = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table[0].strip().splitlines())
     for column in (index for index, title in enumerate(header) if f"`{STACK}`" in title):
