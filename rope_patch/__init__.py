@@ -1,4 +1,4 @@
-"""Right and fast rotary positions for Llama and Qwen fine-tuning: ``import rope_patch; rope_patch.apply()``."""
+"""Fixes position bugs in transformers, TRL and Unsloth, and speeds up fine-tuning. Call ``rope_patch.apply()``."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -29,7 +29,7 @@ __all__ = [
     "status",
 ]
 
-# Loaded on first use. The callback needs transformers, which Unsloth wants to be the first to import.
+# Loaded on first use. The callback imports transformers, and Unsloth must be imported before that.
 _LAZY = {
     "RopePatchCallback": "rope_patch._callback",
     "check": "rope_patch._check",

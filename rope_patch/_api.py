@@ -1,4 +1,4 @@
-"""The public functions: check the arguments, then hand over to the engine."""
+"""The public functions. They validate their arguments, and the patch engine does the work."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -38,14 +38,14 @@ def apply(
     Calling it again is harmless. An argument that is left out keeps its earlier value until `revert`.
 
     Args:
-        model: A model that is loaded already. Optional: patches reach it either way.
+        model: An already loaded model, to prepare and report on now. It is patched even if it is not passed.
         max_seq_length: The longest sequence that will be used, from 1 to 16,777,216.
-        scaling: ``"yarn"`` extends `model` to `max_seq_length`, in its config too. `revert` leaves that in place.
+        scaling: ``"yarn"`` extends `model` to `max_seq_length`, in its config too. `revert` does not undo that.
         families: Patch only these model families.
         skip: Names of patches to leave out.
-        strict: Raise `RopePatchError` where a patch would be skipped with a warning.
+        strict: Raise `RopePatchError` instead of warning when a patch cannot be installed.
         merge_budget: How much activation memory merged GRPO and RLOO micro-batches may take, as a multiple of the
-            largest unpatched one's. The default is 1, and 0 turns merging off.
+            largest unpatched micro-batch. The default is 1, and 0 turns merging off.
     """
     if model is not None and not isinstance(model, torch.nn.Module):
         raise RopePatchError(f"model must be a loaded torch.nn.Module, not {type(model).__name__}.")
@@ -53,7 +53,7 @@ def apply(
         check_length(max_seq_length)
     if scaling is not None:
         if scaling != "yarn":
-            raise RopePatchError(f'scaling must be "yarn", not {scaling!r}. Any other kind belongs in the config.')
+            raise RopePatchError(f'scaling must be "yarn", not {scaling!r}. Set other types in the model\'s config.')
         if model is None or (max_seq_length or engine.settings.max_seq_length) is None:
             raise RopePatchError('scaling= needs a model and a length: apply(model, max_seq_length=N, scaling="yarn").')
     if merge_budget is not None and not (isinstance(merge_budget, Real) and merge_budget >= 0):
@@ -112,11 +112,11 @@ def status() -> Report:
 def each_token_once() -> AbstractContextManager[None]:
     """Within this block, a prefix that rows share is computed once, and padding is not computed.
 
-    For a loop of your own; the trainers switch it on themselves. Hidden states at the padding are zeros, and no cache
-    is returned.
+    Use it in a custom training loop; TRL's trainers do not need it. Hidden states at padded positions are zeros, and
+    no cache is returned.
     """
     if not engine.applied:
-        raise RopePatchError("each_token_once() needs the plugin: call rope_patch.apply() first.")
+        raise RopePatchError("each_token_once() needs the patches to be active. Call rope_patch.apply() first.")
     return _saving_tokens()
 
 
@@ -140,13 +140,13 @@ def register_module(cls: type[_Module]) -> type[_Module]:
 
 
 def register_family(name: str, *, like: str, prefix: str, module: str | None = None) -> None:
-    """Add a model family whose code follows that of a known one.
+    """Register a model family whose modeling code has the same structure as a built-in family's.
 
-    Each patch is first tried on a tiny model of the family. One that would change its results is skipped.
+    Each patch is first checked against the family's code, and is skipped if it would change the results.
 
     Args:
-        name: What `families=` and the report will call it.
-        like: The known family that it follows.
+        name: The family's name in `families=` and in the report.
+        like: The built-in family that it resembles.
         prefix: What its class names start with, as ``"Qwen3"`` in ``Qwen3Attention``.
         module: The module that defines them; by default ``transformers.models.<name>.modeling_<name>``.
     """

@@ -1,7 +1,7 @@
-"""The one exception users see."""
+"""The package's only public exception."""
 
 
 class RopePatchError(ValueError):
-    """An input or set-up that cannot be repaired without a guess. The message gives the cause and the way out."""
+    """An input or setting that cannot be fixed without guessing. The message gives the cause and what to do."""
 
     __module__ = "rope_patch"

@@ -10,8 +10,8 @@ from rope_patch._integrations.trl import rows, scan
 from rope_patch._integrations.trl.conversations import COLUMN
 from rope_patch._reporting import notices
 
-# What ShareGPT and Gemma call the user and the assistant.
-_OTHER_NAMES = frozenset({"human", "gpt", "model", "bot"})
+# The names that ShareGPT and Gemma use for the user and assistant roles.
+_NONSTANDARD_ROLES = frozenset({"human", "gpt", "model", "bot"})
 
 
 def expand_turns(dataset: Any, *, num_proc: int | None = None) -> Any:
@@ -52,13 +52,13 @@ def expand_turns(dataset: Any, *, num_proc: int | None = None) -> Any:
     if isinstance(dataset, datasets.IterableDataset):
         notices.say_once(
             "streamed_turns",
-            "a stream's turns are batched in their order, so per_device_train_batch_size counts rows, and a "
+            "a streamed dataset's turns are batched in order, so per_device_train_batch_size counts rows, and a "
             "conversation may be split between micro-batches. Load it as a datasets.Dataset to batch conversations.",
         )
         return dataset.map(_expand_batch, fn_kwargs={"source": "stream"}, **options)
     if dataset.format["type"] == "custom":
         raise RopePatchError("expand_turns would lose the dataset's transform. Call with_transform on its result.")
-    # The fingerprint keeps the conversations of two datasets apart, should those be concatenated.
+    # The fingerprint keeps conversation ids unique if two expanded datasets are concatenated.
     arguments = {"source": dataset._fingerprint, "features": _without_decoding(dataset.features.copy())}
     expanded = dataset.with_format("arrow").map(
         _expand_table, fn_kwargs=arguments, num_proc=num_proc, desc="Expanding turns", **options
@@ -69,7 +69,7 @@ def expand_turns(dataset: Any, *, num_proc: int | None = None) -> Any:
 
 
 def _without_decoding(feature: Any) -> Any:
-    """Media stay bytes and paths, since encoding a decoded JPEG again is slow and changes its pixels."""
+    """Turn off media decoding in a feature, because re-encoding a decoded JPEG is slow and changes its pixels."""
     import datasets
 
     if isinstance(feature, dict):
@@ -91,8 +91,8 @@ def _expand_table(table: Any, indices: list[int], source: str, features: Any) ->
 def _expand_batch(batch: Mapping[str, list[Any]], indices: list[int], source: str) -> dict[str, list[Any]]:
     names = [name for name in (*batch, "prompt", "completion", COLUMN) if name != "messages"]
     expanded: dict[str, list[Any]] = {name: [] for name in names}
-    for place, index in enumerate(indices):
-        conversation = {name: values[place] for name, values in batch.items()}
+    for offset, index in enumerate(indices):
+        conversation = {name: values[offset] for name, values in batch.items()}
         try:
             turns = list(_turns(conversation))
         except RopePatchError as error:
@@ -105,18 +105,18 @@ def _expand_batch(batch: Mapping[str, list[Any]], indices: list[int], source: st
 
 
 def _turns(conversation: rows.Row) -> Iterator[dict[str, Any]]:
-    """The columns in which each turn's row differs. Consecutive assistant messages are one turn."""
+    """Yield the prompt, completion and media columns of each turn. Consecutive assistant messages are one turn."""
     messages, start = conversation["messages"], 0
     if not isinstance(messages, list) or not all(isinstance(item, Mapping) and "role" in item for item in messages):
         raise RopePatchError(f"'messages' must be a list of dicts with a 'role', and is {messages!r:.80}.")
-    if others := sorted(_OTHER_NAMES.intersection(message["role"] for message in messages)):
+    if others := sorted(_NONSTANDARD_ROLES.intersection(message["role"] for message in messages)):
         raise RopePatchError(
             f"it has the roles {others}, whose turns would be lost. Rename them 'user' and 'assistant'."
         )
     for role, group in groupby(messages, key=lambda message: message["role"]):
         prompt, completion = messages[:start], list(group)
         start += len(completion)
-        # Many templates refuse a prompt without a user's message, so an opening greeting is only ever context.
+        # Many templates refuse a prompt with no user message, so an opening greeting does not get its own row.
         if role == "assistant" and any(message["role"] == "user" for message in prompt):
             if any(rows.sources_in(completion, kind) for kind in ("image", "video")):
                 raise RopePatchError("a completion cannot hold an image or video. Move it to a user's message.")
@@ -125,7 +125,7 @@ def _turns(conversation: rows.Row) -> Iterator[dict[str, Any]]:
 
 
 def _shown_in(prompt: Sequence[rows.Row], conversation: rows.Row, column: str) -> Any:
-    """The part of a media column that belongs to the prompt's placeholders."""
+    """Return the items of a media column that the prompt's placeholders refer to."""
     kind, value = column.rstrip("s"), conversation[column]
     everywhere, so_far = (rows.sources_in(messages, kind) for messages in (conversation["messages"], prompt))
     # Without placeholders, the media go into the first user message, which every prompt has.

@@ -1,4 +1,4 @@
-"""The only code that knows another library's internals. Importing it imports none of those libraries."""
+"""Hooks into transformers, TRL, Unsloth and other libraries. Importing this package imports none of them."""
 
 from collections.abc import Collection
 
@@ -8,6 +8,6 @@ from rope_patch._patching import Patch
 
 
 def all_patches(families: Collection[Family]) -> list[Patch]:
-    """Where two patches wrap one function, the later one here is the outer."""
+    """List every patch in installation order. If two patches wrap the same function, the later one is outermost."""
     libraries = (transformers, trl, unsloth, megatron, accelerate, deepspeed, liger)
     return unsloth.adapt((patch for library in libraries for patch in library.patches(families)), families)

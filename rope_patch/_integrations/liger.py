@@ -1,4 +1,4 @@
-"""Liger computes the same rotation as we do, so it keeps every call but the fused ones, for which it has no kernel."""
+"""Keeps the fused QK-norm and RoPE kernel working under Liger, which has none. Liger still handles plain RoPE."""
 
 from collections.abc import Collection, Iterator
 from types import ModuleType
@@ -15,19 +15,19 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
 
 
 def _install(rope: ModuleType, ledger: Ledger) -> None:
-    # Beneath the function that Liger hands out, so that it does not matter when or where that is put.
+    # Wrap what `liger_rotary_pos_emb` calls, so it does not matter when or where Liger has installed that function.
     rotation = require(rope, "liger_rotary_pos_emb")
     if "dispatch" in rotation.__code__.co_names:
-        ledger.wrap(rope, "dispatch", _by_name)
+        ledger.wrap(rope, "dispatch", _wrap_dispatch)
     elif "LigerRopeFunction" in rotation.__code__.co_names:
-        ledger.wrap(rope.LigerRopeFunction, "apply", _without_options)
+        ledger.wrap(rope.LigerRopeFunction, "apply", _wrap_apply)
     else:
-        raise NotNeeded("this release's rotation is not known, so the q and k norms run apart from it")
+        raise NotNeeded("this release's RoPE function is not known, so the q and k norms are not fused with it")
     fusion.also_takes_deferred.add(rotation)
     ledger.on_undo(lambda: fusion.also_takes_deferred.discard(rotation))
 
 
-def _without_options(original: Function) -> Function:
+def _wrap_apply(original: Function) -> Function:
     def rotate(q: Any, k: Any, cos: Any, sin: Any, *options: Any, **named: Any) -> Any:
         return (
             cos.rotate(q, k, cos, sin)
@@ -38,7 +38,7 @@ def _without_options(original: Function) -> Function:
     return rotate
 
 
-def _by_name(dispatch: Function) -> Function:
+def _wrap_dispatch(dispatch: Function) -> Function:
     def call(name: str, *args: Any, **kwargs: Any) -> Any:
         deferred = name == "rope" and isinstance(args[2], fusion.Deferred)
         return args[2].rotate(*args[:4]) if deferred else dispatch(name, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Keeps megatron-core's fused MLA RoPE kernels inside their tensors. The kernels stay Megatron's own."""
+"""Prevents out-of-bounds accesses in megatron-core's fused MLA RoPE kernels, without replacing the kernels."""
 
 import inspect
 import itertools
@@ -19,7 +19,7 @@ from rope_patch._reporting import notices
 _MODULE = "megatron.core.fusions.fused_mla_yarn_rope_apply"
 _KERNELS = ("rotary_fwd_q_kernel", "rotary_bwd_q_kernel", "rotary_fwd_kv_kernel", "rotary_bwd_kv_kernel")
 
-# Every layer is handed the same cu_seqlens, so its values are fetched from the GPU once.
+# Every layer gets the same cu_seqlens, so its values are synced to the host once and cached here.
 _boundaries = WeakTensorKeyDictionary()
 
 
@@ -80,14 +80,14 @@ def _longest_sequence(cu_seqlens: torch.Tensor, tokens: int, cp_size: int) -> in
 
 def _install_head_blocks(module: ModuleType, ledger: Ledger) -> None:
     for name in _KERNELS:
-        # Below the autotuner, so that its trial runs are covered too.
+        # Wrap the kernel inside the autotuner, so that the autotuner's trial runs are covered too.
         kernel = require(require(module, name), "fn")
         heads_at = 1 + parameter_names(require(kernel, "fn"), "head_num", "BLOCK_H").index("head_num")
         ledger.wrap(kernel, "run", partial(_with_whole_blocks, heads_at=heads_at))
 
 
 def _with_whole_blocks(original: Function, heads_at: int) -> Function:
-    """The kernels mask heads within the first block only, so they are right when no later block is partial."""
+    """Choose a block size that divides the number of heads, because the kernels mask only their first block."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         heads, block = args[heads_at], kwargs["BLOCK_H"]

@@ -10,17 +10,17 @@ Strides = tuple[int, ...]
 
 
 def tokens_first(axes: tuple[int, ...], heads_first: bool) -> tuple[int, ...]:
-    """Sizes or strides in the order batch, sequence, heads, channels. Its own inverse."""
+    """Reorder sizes or strides to batch, sequence, heads, channels. Applying it twice restores the order."""
     return (axes[0], axes[2], axes[1], axes[3]) if heads_first else axes
 
 
 def packed(seq: int, heads: int, channels: int, heads_first: bool) -> Strides:
-    """Strides of an output that is [batch, seq, heads, channels] in memory, which is how attention kernels like it."""
+    """Return the strides of an output stored as [batch, seq, heads, channels], as attention kernels prefer."""
     return tokens_first((seq * heads * channels, heads * channels, channels, 1), heads_first)
 
 
 def tables(cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, tuple[int, int, int]]:
-    """cos and sin on the same strides; then their width, and their strides for the batch and the sequence."""
+    """Return cos and sin with equal strides, and the tuple (width, batch stride, sequence stride)."""
     (rows, seq, width), steps = cos.shape, cos.stride()
     if steps != sin.stride() or steps[2] != 1:
         cos, sin, steps = cos.contiguous(), sin.contiguous(), (seq * width, width, 1)
@@ -28,16 +28,17 @@ def tables(cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, torch.Te
 
 
 def alignment(*offsets: int) -> int:
-    """How many elements every row's start is a multiple of. It is what lets loads be 16 bytes wide."""
+    """Return the alignment of all these offsets, in elements and at most 8. It lets Triton use 16-byte loads."""
     return math.gcd(8, *offsets)
 
 
 def block(size: int) -> int:
+    """Round up to a power of two."""
     return 1 << max(size - 1, 0).bit_length()
 
 
-def parts(size: int, each: int) -> int:
-    return -(-size // each)
+def ceil_div(size: int, divisor: int) -> int:
+    return -(-size // divisor)
 
 
 @triton.jit
@@ -50,7 +51,7 @@ def token_start(token, seq, batch_stride, seq_stride, ALIGN: tl.constexpr):
 
 @triton.jit
 def load_heads(x, head, head_stride, channel, channel_stride, mask, ALIGN: tl.constexpr, DENSE: tl.constexpr):
-    """[heads, channels] of one token, in fp32. DENSE promises that the channel stride is 1."""
+    """Load one token's [heads, channels] block in fp32. DENSE promises that the channel stride is 1."""
     rows = x + tl.multiple_of(head.to(tl.int64) * head_stride, ALIGN)[:, None]
     if not DENSE:
         channel = channel.to(tl.int64) * channel_stride

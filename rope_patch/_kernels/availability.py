@@ -30,7 +30,7 @@ def requested() -> str:
 
 @contextlib.contextmanager
 def without_kernels() -> Iterator[None]:
-    """For tiny trials of our own, which run on the CPU whatever was requested."""
+    """Force the PyTorch backend, for rope_patch's own probes, which run on the CPU whatever the user requested."""
     _trials.append(None)
     try:
         yield
@@ -54,7 +54,7 @@ def use_triton(tensor: torch.Tensor) -> bool:
 
 
 def give_up_on_triton(failure: KernelBuildError) -> None:
-    """Turn to PyTorch for the rest of the process, after a kernel failed to import or compile."""
+    """Fall back to PyTorch for the rest of the process, after a kernel failed to import or compile."""
     global _unusable
     error = failure.__cause__ or failure
     last_line = (str(error).strip().splitlines() or [""])[-1]
@@ -72,4 +72,4 @@ def describe() -> str:
 
 
 def _announce_fallback() -> None:
-    notices.say_once("backend", f"{_unusable}, so the PyTorch path takes over. Every repair is still active.")
+    notices.say_once("backend", f"{_unusable}, so RoPE runs in plain PyTorch. That is slower; every fix still applies.")

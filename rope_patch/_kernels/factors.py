@@ -1,6 +1,7 @@
-"""A rotation as two factors for each channel: it becomes ``x * own + partner * other``.
+"""Expresses RoPE per channel as ``x * own + partner * other``.
 
-Channels that do not rotate have 1 for `own`, and no partner.
+`partner` is the value of the channel that x is paired with, `own` is the cosine, and `other` is the signed sine. For a
+channel that does not rotate, `own` is 1 and `other` is 0.
 """
 
 import triton
@@ -14,7 +15,7 @@ def partner_of(channel, ROTARY: tl.constexpr):
 
 @triton.jit
 def load_factors(cos, sin, channel, ROTARY: tl.constexpr, PAIRS: tl.constexpr, TRANSPOSE: tl.constexpr):
-    """One token's factors for each channel and for its partner. TRANSPOSE gives those of the backward pass."""
+    """Load one token's `own` and `other` factors for these channels. TRANSPOSE gives those of the backward pass."""
     if PAIRS:
         leads = channel % 2 == 0
         column = channel // 2 + (channel % 2) * (ROTARY // 2)

@@ -1,6 +1,7 @@
 """RoPE for multi-head latent attention: only each head's last channels rotate, and all heads share one rotary key.
 
-The rotary channels are read as pairs or as halves, and always written as halves.
+The rotary channels are read as interleaved pairs or as two halves, and are always written as two halves. PLAIN is the
+number of channels that do not rotate (DeepSeek's `qk_nope_head_dim`).
 """
 
 import torch
@@ -11,7 +12,7 @@ from rope_patch._kernels import addressing
 from rope_patch._kernels.addressing import load_heads, token_start
 from rope_patch._kernels.launch import Kernel
 
-# In one block. Measured on an H100, as is the number of warps.
+# The largest block of heads. This and the number of warps were tuned on an H100.
 _MOST_HEADS = 128
 
 
@@ -81,7 +82,7 @@ def _latent(
     VALUE: tl.constexpr, VALUE_BLOCK: tl.constexpr,
     ALIGN: tl.constexpr, DENSE: tl.constexpr, PAIRS: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
-    """Forward, `k` is [key | value] and `rest` the shared key. Backward, they are the key's and value's gradients."""
+    """`k` is [key | value] and `rest` is the shared key. If BACKWARD, they are the key's and the value's gradients."""
     token = tl.program_id(0)
     row = token_start(token, seq, table_b, table_s, ALIGN)
     cos, sin = cos + row, sin + row
@@ -128,7 +129,7 @@ def _latent(
 def forward(
     q: torch.Tensor, kv: torch.Tensor, shared: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, pairs: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The rotated q, and each head's key with the rotated shared key joined to it."""
+    """Return the rotated q, and each head's key with the rotated shared key appended."""
     q_out, k_out = q.new_empty(q.shape), kv.new_empty(*kv.shape[:3], q.shape[3])
     _launch((q, kv, shared), (q_out, k_out, k_out), cos, sin, value=0, pairs=pairs, is_backward=False)
     return q_out, k_out
@@ -137,7 +138,7 @@ def forward(
 def backward(
     q_grad: torch.Tensor, k_grad: torch.Tensor, v_grad: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, pairs: bool
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Gradients of q, of [key | value] and of the shared key."""
+    """Return the gradients of q, of [key | value] and of the shared key."""
     batch, seq, heads, dim = k_grad.shape
     rotary, value = cos.shape[2], v_grad.shape[3]
     outputs = (
@@ -162,7 +163,7 @@ def _launch(
     batch, seq, q_heads, dim = inputs[0].shape
     cos, sin, (rotary, table_b, table_s) = addressing.tables(cos, sin)
     k_heads, plain = inputs[1].shape[2], dim - rotary
-    # A tensor with no channels is never read, and its strides say nothing.
+    # A tensor with no channels is never read, and its strides are arbitrary.
     steps = [step for tensor in inputs for step in (tensor.stride() if tensor.shape[3] else (0, 0, 0, 1))]
     align = addressing.alignment(plain, rotary, value, table_b, table_s, *steps[0::4], *steps[1::4], *steps[2::4])
     widths = [size for width in (plain, rotary // 2, value) for size in (width, addressing.block(width))]
@@ -172,5 +173,5 @@ def _launch(
         (*inputs, *outputs, cos, sin),
         (seq, table_b, table_s, *steps),
         (q_heads, k_heads, block_h, *widths, align, steps[3::4] == [1, 1, 1], pairs, is_backward),
-        min(addressing.parts(block_h, 4), 8),
+        min(addressing.ceil_div(block_h, 4), 8),
     )

@@ -27,7 +27,7 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         parameters = inspect.signature(function).parameters
-        scalars = [name for name, each in parameters.items() if isinstance(each.annotation, triton.language.dtype)]
+        scalars = [name for name, param in parameters.items() if isinstance(param.annotation, triton.language.dtype)]
         self.jitted = triton.jit(function, do_not_specialize=scalars)
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
@@ -54,19 +54,19 @@ class Kernel:
         if (known := self._compiled.get(key)) is not None:
             run, function, metadata, _ = known
             stream = torch._C._cuda_getCurrentRawStream(device)
-            # As Inductor launches a kernel. The three Nones stand for the hooks of Triton's own profiler.
+            # Inductor launches kernels the same way. The three Nones replace the hooks of Triton's profiler.
             run(programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *scalars, *constants)
             return
         compiled = self._bind_and_launch(programs, (*tensors, *scalars, *constants), warps)
         if can_relaunch():
-            # The kernel is kept too, since Triton unloads one that is collected.
+            # Keep a reference to the kernel too, because Triton unloads it when it is garbage collected.
             self._compiled[key] = compiled.run, compiled.function, compiled.packed_metadata, compiled
 
     def _bind_and_launch(self, programs: int, arguments: tuple[Any, ...], warps: int) -> Any:
         try:
             return self.jitted[(programs,)](*arguments, num_warps=warps)
         except Exception as error:
-            # A fault of the device, such as an earlier kernel's, is not cured by leaving Triton.
+            # Falling back to PyTorch cannot help with a CUDA error, which may come from an earlier kernel.
             if "[CUDA]" in str(error) and "image" not in str(error):
                 raise
             raise KernelBuildError from error

@@ -17,7 +17,7 @@ _RUN = 32
 
 @triton.jit
 def _channels(BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr):
-    """In the block's shape, so that each thread loads its own factors, and none waits to be handed them."""
+    """Return channel indices in the block's shape, so that each thread loads its own factors without a barrier."""
     return tl.arange(0, BLOCK_D)[None, :] + tl.zeros((BLOCK_H, BLOCK_D), tl.int32)
 
 
@@ -27,7 +27,7 @@ def _load_block(
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, ROTARY: tl.constexpr,
     ALIGN: tl.constexpr, DENSE: tl.constexpr,
 ):  # fmt: skip
-    """These heads' inputs, the gradients of their outputs, and the gradients of each channel's partner."""
+    """Load these heads' inputs, their output gradients, and the output gradients of each channel's partner."""
     channel = tl.arange(0, BLOCK_D)
     inside = (head < HEADS)[:, None] & (channel < DIM)[None, :]
     rotates = (head < HEADS)[:, None] & (channel < ROTARY)[None, :]
@@ -38,7 +38,7 @@ def _load_block(
 
 @triton.jit
 def _store_gradient(out, head, values, unrotated, scale, eps, HEADS: tl.constexpr, DIM: tl.constexpr):
-    """Takes the gradient back through the norm, and returns these heads' terms of the weight's gradient."""
+    """Store the gradient of the norm's input, and return these heads' terms of the weight's gradient."""
     channel = tl.arange(0, values.shape[1])[None, :]
     # Rows past the last head are zeros, and with eps 0 they would put NaN into the weight's gradient.
     inverse_rms = tl.where(head < HEADS, tl.rsqrt(tl.sum(values * values, axis=1) / DIM + eps), 0.0)[:, None]
@@ -87,7 +87,7 @@ def _run_of_tokens(
     out += start.to(tl.int64) * (HEADS * DIM)
     # Not `multiple_of`: Triton 3.3 loses such a hint in the loop's first steps, and then fails to compile.
     x_s, g_s, table_s = x_s // ALIGN * ALIGN, g_s // ALIGN * ALIGN, table_s // ALIGN * ALIGN
-    # The sum holds registers, so few programs run at once. Loading two tokens ahead keeps the memory busy anyway.
+    # The running sum uses many registers, which lowers occupancy. Prefetching two tokens hides the memory latency.
     for step in tl.range(0, count, num_stages=3):
         values, grads, partners = _load_block(
             x + x_s * step, grad + g_s * step, head, x_h, x_d, g_h, g_d, HEADS, DIM, BLOCK_D, ROTARY, ALIGN, DENSE
@@ -112,7 +112,7 @@ def _norm_gradient(
     DIM: tl.constexpr, BLOCK_D: tl.constexpr, ROTARY: tl.constexpr, ALIGN: tl.constexpr, DENSE: tl.constexpr,
     BLOCKS: tl.constexpr, TRAINED: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
-    """A program serves one token; or, if TRAINED, one block of heads over a run of one row's tokens."""
+    """Each program handles one token or, if TRAINED, one block of heads for up to RUN consecutive tokens of a row."""
     program = tl.program_id(0)
     if TRAINED:
         Q_BLOCKS: tl.constexpr = (Q_HEADS + Q_BLOCK - 1) // Q_BLOCK
@@ -155,13 +155,13 @@ def norm_gradients(
     offset: float,
     trained: bool,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-    """Gradients of q, k and, if `trained`, of the two weights. No atomics, so every run gives the same bits."""
+    """Return the gradients of q, k and, if `trained`, the two weights. It uses no atomics, so it is deterministic."""
     (q, k), (cos, sin, table) = inputs, addressing.tables(cos, sin)
     strides = [tensor.stride() for tensor in (*inputs, *grads)]
     plan = plan_for("trained" if trained else "frozen", heads_first, q.shape, k.shape, table, *strides)
     q_out, k_out = plan.outputs(q, k)
     batch, seq, _, dim = addressing.tokens_first(q.shape, heads_first)
-    runs = batch * addressing.parts(seq, _RUN)
+    runs = batch * addressing.ceil_div(seq, _RUN)
     programs = runs * plan.blocks if trained else plan.tokens
     sums = q.new_empty(programs, dim, dtype=torch.float32) if trained else cos
     _norm_gradient(

@@ -1,4 +1,4 @@
-"""How a launch on q and k is laid out. It follows from shapes and strides alone, so nothing is ever autotuned."""
+"""Chooses the launch configuration for q and k from their shapes and strides alone, so nothing is autotuned."""
 
 import functools
 from typing import Literal, NamedTuple
@@ -8,7 +8,7 @@ import torch
 from rope_patch._kernels import addressing
 from rope_patch._kernels.addressing import Strides
 
-# The rotation alone, with the norm, and the norm's backward pass with frozen and with trained weights.
+# The kernels: RoPE alone, RoPE with the norm, and the norm's backward pass with frozen or with trained weights.
 Kind = Literal["rope", "norm", "frozen", "trained"]
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -22,7 +22,7 @@ class Plan(NamedTuple):
     # The kernels' arguments from `seq` to the last stride, and from Q_HEADS to DENSE.
     scalars: tuple[int, ...]
     constants: tuple[int, ...]
-    # Blocks of heads in one token's q, and in its q and k.
+    # How many blocks of heads one token has in q, and in q and k together.
     q_blocks: int
     blocks: int
     warps: int
@@ -31,14 +31,14 @@ class Plan(NamedTuple):
         return q.new_empty_strided(q.shape, self.out_strides[0]), k.new_empty_strided(k.shape, self.out_strides[1])
 
 
-# Every layer of a model asks for the same plan, and short inputs are bound by the host.
+# Every layer of a model asks for the same plan, and on short inputs the Python overhead dominates.
 @functools.lru_cache(256)
 def plan_for(
     kind: Kind, heads_first: bool, q_shape: torch.Size, k_shape: torch.Size, table: tuple[int, ...], *strides: Strides
 ) -> Plan:
     batch, seq, q_heads, dim = addressing.tokens_first(q_shape, heads_first)
     k_heads, (rotary, table_b, table_s) = addressing.tokens_first(k_shape, heads_first)[2], table
-    steps = [step for each in strides for step in addressing.tokens_first(each, heads_first)]
+    steps = [step for stride in strides for step in addressing.tokens_first(stride, heads_first)]
     align = addressing.alignment(dim, *table, *steps[0::4], *steps[1::4], *steps[2::4])
     block_d = addressing.block(dim)
     tile, warps = _TILES[kind]
@@ -50,7 +50,7 @@ def plan_for(
         (addressing.packed(seq, q_heads, dim, heads_first), addressing.packed(seq, k_heads, dim, heads_first)),
         (seq, table_b, table_s, *steps),
         (q_heads, k_heads, q_block, k_block, dim, block_d, rotary, align, set(steps[3::4]) == {1}),
-        addressing.parts(q_heads, q_block),
-        addressing.parts(q_heads, q_block) + addressing.parts(k_heads, k_block),
+        addressing.ceil_div(q_heads, q_block),
+        addressing.ceil_div(q_heads, q_block) + addressing.ceil_div(k_heads, k_block),
         max(min(warps, max(q_block, k_block) * block_d // 256), 1),
     )

@@ -1,4 +1,4 @@
-"""RoPE on q and k in one launch, with or without an RMSNorm on each head before it. A program serves one token."""
+"""RoPE on q and k in one launch, optionally after an RMSNorm of each head. Each program handles one token."""
 
 import torch
 import triton
@@ -17,7 +17,7 @@ def _load_block(
     HEADS: tl.constexpr, BLOCK_H: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, ROTARY: tl.constexpr,
     PAIRS: tl.constexpr, ALIGN: tl.constexpr, DENSE: tl.constexpr,
 ):  # fmt: skip
-    """A block of heads from `first` on, and each channel's partner."""
+    """Load a block of heads that starts at `first`, and the value of each channel's partner."""
     head, channel = first + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)
     inside = (head < HEADS)[:, None] & (channel < DIM)[None, :]
     rotates = (head < HEADS)[:, None] & (channel < ROTARY)[None, :]
@@ -36,7 +36,7 @@ def _rotate_heads(
     HEADS: tl.constexpr, BLOCK_H: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, ROTARY: tl.constexpr,
     PAIRS: tl.constexpr, NORM: tl.constexpr, ALIGN: tl.constexpr, DENSE: tl.constexpr,
 ):  # fmt: skip
-    """`values` and `partners` are those of the first block."""
+    """Rotate and store all heads of one token. `values` and `partners` are the first block, already loaded."""
     channel = tl.arange(0, BLOCK_D)
     if NORM:
         own *= tl.load(weight + channel, mask=channel < DIM, other=0.0).to(tl.float32) + offset
@@ -67,7 +67,7 @@ def _rotate(
     token = tl.program_id(0)
     q += token_start(token, seq, q_b, q_s, ALIGN)
     k += token_start(token, seq, k_b, k_s, ALIGN)
-    # The threads wait for each other to share the factors, so heads must be on their way by then.
+    # Sharing the factors between threads needs a barrier, so issue the first loads of q before it.
     q_values, q_partners = _load_block(q, 0, q_h, q_d, Q_HEADS, Q_BLOCK, DIM, BLOCK_D, ROTARY, PAIRS, ALIGN, DENSE)
     row = token_start(token, seq, table_b, table_s, ALIGN)
     own, other = load_factors(cos + row, sin + row, tl.arange(0, BLOCK_D), ROTARY, PAIRS, TRANSPOSE)

@@ -1,4 +1,4 @@
-"""Finishes the gradients of the two norm weights in one launch, where PyTorch's sums and casts take several."""
+"""Reduces the partial gradients of the two norm weights in one launch. PyTorch's sums and casts would take several."""
 
 import torch
 import triton.language as tl
@@ -14,7 +14,7 @@ _ROWS, _COLUMNS, _WARPS = 1024, 8, 16
 def _add_up(
     sums, q_out, k_out, q_rows: tl.int32, rows: tl.int32, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    """A program serves a few channels of one weight."""
+    """Each program handles a few channels of one weight."""
     is_k = tl.program_id(0) % 2 == 1
     channel = tl.program_id(0) // 2 * COLUMNS + tl.arange(0, COLUMNS)
     start, stop = tl.where(is_k, q_rows, 0), tl.where(is_k, rows, q_rows)
@@ -31,7 +31,9 @@ def _add_up(
 
 
 def add_up(sums: torch.Tensor, q_rows: int, weights: Pair) -> Pair:
-    """The sum of the first `q_rows` rows and that of the rest, in the weights' dtypes."""
+    """Return the sum of the first `q_rows` rows and the sum of the others, in the weights' dtypes."""
     (rows, dim), q_out, k_out = sums.shape, torch.empty_like(weights[0]), torch.empty_like(weights[1])
-    _add_up(2 * addressing.parts(dim, _COLUMNS), (sums, q_out, k_out), (q_rows, rows), (dim, _ROWS, _COLUMNS), _WARPS)
+    _add_up(
+        2 * addressing.ceil_div(dim, _COLUMNS), (sums, q_out, k_out), (q_rows, rows), (dim, _ROWS, _COLUMNS), _WARPS
+    )
     return q_out, k_out

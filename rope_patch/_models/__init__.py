@@ -12,7 +12,7 @@ from rope_patch._models.sweep import PACK_BY_MASKS, PROVED
 __all__ = ["FAMILIES", "FOUND", "PACK_BY_MASKS", "PROVED", "Family", "MediaSpec", "modeling"]
 
 FAMILIES: dict[str, Family] = {family.name: family for family in (*TEXT_FAMILIES, *VISION_FAMILIES)}
-# The swept architectures of which a model has been built or called, by module.
+# Architectures from the model sweep that this process has built or called a model of, by module name.
 FOUND: dict[str, Family] = {}
 # Release 0.1.0 had only these, so a program written for it may register any other family itself.
 _ALWAYS_BUILT_IN = frozenset({
@@ -40,10 +40,12 @@ def register(name: str, like: str, prefix: str, module: str | None) -> None:
 
 
 def with_vision(families: Iterable[Family]) -> frozenset[str]:
+    """Return the names of the families that take images."""
     return frozenset(family.name for family in families if family.media)
 
 
 def known_names(kind: str, names: Iterable[str], known: Collection[str]) -> frozenset[str]:
+    """Return the names as a set, or raise `RopePatchError` if any of them is unknown."""
     chosen = frozenset([names] if isinstance(names, str) else names)
     if unknown := sorted(map(repr, chosen.difference(known))):
         raise RopePatchError(f"Unknown {kind} {', '.join(unknown)}. Known: {', '.join(sorted(known))}.")

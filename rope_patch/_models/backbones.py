@@ -29,18 +29,19 @@ def is_layer(module: Any) -> bool:
 
 
 def around_the_layers(model: torch.nn.Module) -> Iterator[Any]:
-    """Like `modules`, but not into the layers, which hold no model and, with adapters, thousands of modules."""
+    """Like `model.modules()`, but without descending into decoder layers, which may hold thousands of LoRA modules."""
     yield model
     for child in () if is_layer(model) else model.children():
         yield from around_the_layers(child)
 
 
 def inside(model: torch.nn.Module) -> list[Any]:
+    """Return every backbone inside a model."""
     return [module for module in around_the_layers(model) if is_backbone(module)]
 
 
 def is_backbone(module: Any) -> bool:
-    """Whether it takes tokens, and holds no other model that takes the same ones."""
+    """Whether this is the innermost model that takes the tokens, such as the `LlamaModel` in a `LlamaForCausalLM`."""
     if not takes_tokens(type(module)):
         return False
     below = (inner for inner in around_the_layers(module) if inner is not module and takes_tokens(type(inner)))
@@ -48,7 +49,7 @@ def is_backbone(module: Any) -> bool:
 
 
 def is_causal(module: Any, outermost: Any) -> bool:
-    """Whether it is a backbone in which restarting positions can only mean packed samples."""
+    """Whether this is a decoder-only backbone, where position ids that restart can only mean packed samples."""
     if not is_backbone(module) or module.config.is_encoder_decoder or outermost.config.is_encoder_decoder:
         return False
     config, kinds = module.config, importlib.import_module("transformers.models.auto.modeling_auto")
@@ -60,7 +61,7 @@ def is_causal(module: Any, outermost: Any) -> bool:
 
 
 def own_class(model: Any) -> Any:
-    """Its transformers class, beneath the subclasses that FSDP and users make."""
+    """Return the model's transformers class, ignoring subclasses made by FSDP or by the user."""
     return _library_class(type(model))
 
 

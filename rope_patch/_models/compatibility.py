@@ -1,4 +1,4 @@
-"""Checks that a model's code behaves as its family's media spec says, since class names prove nothing."""
+"""Checks that a vision model's code behaves as its family's `MediaSpec` says, since class names do not prove it."""
 
 import ast
 import inspect
@@ -29,8 +29,8 @@ def check(family: Family, module: ModuleType, model_class: Any, rules: RopeIndex
     if rules.spec.audio and not rules.computes_positions_apart:
         raise Unsupported("this release's thinker discards the position ids that generate computes")
     _check_placeholders(rules)
-    if not all(rules.places_right(VIDEO, grid, seconds, 2) for grid in _VIDEOS for seconds in (0.75, 2.0)):
-        raise Unsupported("its get_rope_index places a video in another way")
+    if not all(rules.is_correct_for(VIDEO, grid, seconds, 2) for grid in _VIDEOS for seconds in (0.75, 2.0)):
+        raise Unsupported("its get_rope_index computes video positions in an unknown way")
     _require_attributes(model_class, "visual", "rope_deltas")
     if family.source == "user" and rules.computes_positions_apart:
         _check_forward(source.Forward(module, model_class.__name__), rules)
@@ -47,6 +47,7 @@ def check(family: Family, module: ModuleType, model_class: Any, rules: RopeIndex
 
 
 def check_tower(forward: source.Forward) -> None:
+    """Raise `Unsupported` if the vision tower's attention uses an option that the varlen kernel lacks."""
     _require_attributes(forward.owner, "config", "num_heads", "head_dim")
     if unknown := forward.keywords_to("attention_interface") - _OPTIONS_OF_PLAIN_ATTENTION:
         raise Unsupported(f"{forward.label} gives its attention {', '.join(sorted(unknown))}, which the kernel lacks")
@@ -62,7 +63,7 @@ def _check_config(config: Any, rules: RopeIndexRules) -> None:
         for modality in spec.scheme(config).modalities:
             spec.blank(config, modality, torch.device("cpu"))
     except AttributeError as error:
-        raise Unsupported(f"its config has other keys: {error}") from error
+        raise Unsupported(f"its config lacks an expected key: {error}") from error
 
 
 def _check_forward(forward: source.Forward, rules: RopeIndexRules) -> None:
@@ -77,10 +78,10 @@ def _check_placeholders(rules: RopeIndexRules) -> None:
     scheme, ids = rules.spec.scheme(model.config), torch.arange(10)[None]
     masks = model.get_placeholder_mask(ids, torch.zeros(1, 10, 1))
     if not isinstance(masks, tuple) or len(masks) != len(scheme.modalities):
-        raise Unsupported("its get_placeholder_mask knows other modalities")
+        raise Unsupported("its get_placeholder_mask handles a different set of modalities")
     for modality, mask in zip((IMAGE, VIDEO), masks, strict=False):
         if ids[mask[..., 0]].tolist() != [scheme.token(IMAGE if scheme.video_markers else modality)]:
-            raise Unsupported(f"its {modality.name}s are written with another placeholder")
+            raise Unsupported(f"its {modality.name}s use a different placeholder token")
 
 
 def _require_attributes(owner: Any, *attributes: str) -> None:

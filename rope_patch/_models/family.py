@@ -8,7 +8,7 @@ from rope_patch._batch.media import MediaSpec
 
 @dataclass(frozen=True)
 class Family:
-    """Class names are patterns in which ``{}`` stands for ``prefix``, so a sibling differs in its prefix alone."""
+    """One architecture. Class names are patterns in which ``{}`` stands for ``prefix``, as in ``{}Attention``."""
 
     name: str
     prefix: str
@@ -44,6 +44,7 @@ class Family:
         return [self.class_name(pattern) for pattern in patterns if pattern]
 
     def sibling(self, name: str, prefix: str, module: str | None = None) -> "Family":
+        """Return a family with the same structure under other names."""
         return replace(self, name=name, prefix=prefix, module=module or modeling(name))
 
 

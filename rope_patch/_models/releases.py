@@ -18,9 +18,9 @@ from rope_patch._patching import Unsupported, origin, require
 
 # Linear attention's padding mask comes from a function, or before 5.17 from a method of the text model.
 RECURRENT_MASK_FUNCTION, RECURRENT_MASK_METHOD = "create_recurrent_attention_mask", "_update_linear_attn_mask"
-# Before 5.17, Qwen2-VL's layers each merge the tables of time, height and width.
+# Before 5.17, Qwen2-VL's layers each merge the cos and sin tables for time, height and width.
 SECTIONED_ROPE = "apply_multimodal_rotary_pos_emb"
-# From 5.2, `generate` asks once for positions. From 5.27, it runs the tower before the first forward.
+# From 5.2, `generate` computes position ids once. From 5.27, it runs the vision tower before the first forward pass.
 PROMPT_POSITIONS_METHOD = "_prepare_position_ids_for_generation"
 ENCODE_AHEAD = "_prepare_multimodal_encoder_kwargs_for_generation"
 # The first releases of Qwen3.5 have a cache class of their own.
@@ -31,7 +31,7 @@ def cache_of(values: Mapping[str, Any] | tuple[Any, ...]) -> Any:
     """The cache among a call's arguments or outputs."""
     if isinstance(values, tuple):
         return next((value for value in values if hasattr(value, "get_seq_length")), None)
-    # Not by key: an output warns when it is asked for the older name.
+    # Iterate instead of looking keys up, because a model output warns when it is asked for a deprecated name.
     for name, value in values.items():
         if name in ("cache", "past_key_values", "cache_params") and value is not None:
             return value
@@ -41,7 +41,7 @@ def cache_of(values: Mapping[str, Any] | tuple[Any, ...]) -> Any:
 def length_of(cache: Any) -> Any:
     try:
         return cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0
-    except ValueError:  # up to 5.17, a cache of recurrent states alone knows only whether it is empty
+    except ValueError:  # up to 5.17, a cache of recurrent states alone only reports whether it is empty
         return int(cache.has_previous_state())
 
 
@@ -49,9 +49,9 @@ def past_length(arguments: Arguments) -> Any:
     """The number of cached tokens before this call's, as an int or a tensor."""
     past = length_of(cache_of(arguments))
     if (isinstance(past, Tensor) or past) and arguments.get("cache_position") is not None:
-        # Up to 5.3, prefer this: it survives eviction, and a static cache mistakes padding for empty slots.
+        # Up to 5.3, this is more reliable: caches evict tokens, and a static cache takes padding for empty slots.
         return arguments["cache_position"][0]
-    # A static cache updates its count in place, and some give it an axis.
+    # A static cache updates its count in place, and some store it with shape [1].
     return past.reshape(()).clone() if isinstance(past, Tensor) else past
 
 
@@ -87,7 +87,7 @@ def chunks_keep_media(mixin: type) -> bool:
 
 def has_recent_sampling_loop() -> bool:
     """By 5.17, `generate` has a separate prefill, passes position ids, and keeps linear attention in `DynamicCache`."""
-    # The generation module may not have been imported yet, so this asks the cache, which changed along with it.
+    # The generation module may not have been imported yet, so inspect the cache class, which changed with it.
     return hasattr(importlib.import_module("transformers.cache_utils").Cache, "activate_past_recording")
 
 
@@ -120,7 +120,7 @@ def _passes_cached_state(mixer_class: Any) -> bool:
 
 
 def bound_kernel(function: Any, device: torch.device) -> Any:
-    """The kernel behind a linear-attention function: from the hub, from a package, or None for transformers' own."""
+    """Return the hub or third-party kernel behind a linear-attention function, or None for transformers' own code."""
     if isinstance(function, torch.nn.Module):
         own = type(function).forward
         # A hub kernel is bound to the running layer's copy of the function, or in older releases to the function.

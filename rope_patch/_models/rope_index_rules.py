@@ -14,15 +14,15 @@ from rope_patch._batch.placement import Tokens, place
 from rope_patch._batch.positions import positions_from_zero
 from rope_patch._patching import Unsupported, parameter_names, require
 
-# What the Omni families' `get_rope_index` calls the seconds.
+# The Omni families' name for the `second_per_grid_ts` parameter of `get_rope_index`.
 SECONDS_PARAMETER = "second_per_grids"
 COMPUTE_POSITIONS = "compute_3d_position_ids"
 POSITION_METHODS = ("get_rope_index", COMPUTE_POSITIONS, "get_vision_position_ids")
-_TEXT = 20
+_TEXT_TOKEN = 20
 
 
 def rules_of(model_class: type, spec: MediaSpec) -> "RopeIndexRules":
-    """The rules are cached until the class's methods change, because patches are reinstalled often."""
+    """Return a class's rules. They are cached until its methods change, because patches are reinstalled often."""
     return _rules(model_class, spec, *(getattr(model_class, name, None) for name in POSITION_METHODS))
 
 
@@ -32,6 +32,8 @@ def _rules(model_class: type, spec: MediaSpec, *methods: Any) -> "RopeIndexRules
 
 
 class RopeIndexRules:
+    """How one model class computes M-RoPE position ids without the patches."""
+
     def __init__(self, model_class: type, spec: MediaSpec) -> None:
         self._class, self.spec = model_class, spec
         self._unpatched = require(model_class, "get_rope_index")
@@ -40,20 +42,20 @@ class RopeIndexRules:
         self.computes_positions_apart = hasattr(model_class, COMPUTE_POSITIONS)
         # If this is False, a text-only forward pass uses the column indices as positions and ignores the mask.
         self.text_skips_padding = not self.computes_positions_apart or spec.audio is not None
-        self.places_right = functools.lru_cache(256)(self._agrees)
+        self.is_correct_for = functools.lru_cache(256)(self._agrees)
 
         positions, delta, expected, expected_delta = self._compare(IMAGE, (1, 4, 6), 1.0, tokens_per_second=1)
         # The delta may count the padding, and Qwen2-VL on transformers 5.2 also clamps it at 0.
         known_deltas = (expected_delta, expected_delta - 1, 0)
         if not torch.equal(positions[..., 1:], expected[..., 1:]) or delta not in known_deltas:
-            raise Unsupported("its get_rope_index places an image in a way that is not known")
+            raise Unsupported("its get_rope_index computes image positions in an unknown way")
         self.pad = int(positions[0, 0, 0])
         self.deltas_count_padding = delta != expected_delta
 
     def misplaces(self, modality: Modality, grid: tuple[int, ...], seconds: float, rate: float) -> bool:
-        """Whether transformers gives such an image or video wrong time ids. Releases with that fixed skip the probe."""
-        is_fixed = all(self.places_right(VIDEO, (5, 2, 2), interval, 2) for interval in (0.75, 2.0))
-        return not is_fixed and not self.places_right(modality, grid, seconds, rate)
+        """Whether transformers gives such an image or video wrong time ids. Fixed releases are not probed again."""
+        is_fixed = all(self.is_correct_for(VIDEO, (5, 2, 2), interval, 2) for interval in (0.75, 2.0))
+        return not is_fixed and not self.is_correct_for(modality, grid, seconds, rate)
 
     def forward_uses_rope_index_unchanged(self) -> bool:
         """Whether `compute_3d_position_ids` returns the result of `get_rope_index` unchanged."""
@@ -87,7 +89,7 @@ class RopeIndexRules:
     def _compare(
         self, modality: Modality, grid: tuple[int, ...], seconds: float, tokens_per_second: float
     ) -> tuple[Tensor, float, Tensor, float]:
-        """Transformers' position ids and delta, then the plugin's, for a pad token, text and one image or video."""
+        """Return transformers' position ids and RoPE delta, then ours, for padding, text and one image or video."""
         model = self.bare_model(tokens_per_second)
         scheme = self.spec.scheme(model.config)
         grids, times = torch.tensor([grid], device="cpu"), torch.tensor([seconds], device="cpu")
@@ -96,7 +98,7 @@ class RopeIndexRules:
             token for size in blocks.sizes for token in (scheme.start_token, *[placeholder] * size, scheme.end_token)
         ]
         framed = scheme.video_markers if modality is VIDEO else None
-        ids = torch.tensor([[0, _TEXT, *([framed[0], *row, framed[1]] if framed else row)]], device="cpu")
+        ids = torch.tensor([[0, _TEXT_TOKEN, *([framed[0], *row, framed[1]] if framed else row)]], device="cpu")
         tokens = Tokens(*to_host([ids, ids != 0]))
         expected, expected_delta = positions_from_zero(
             tokens, [place(tokens, blocks, scheme)], scheme, ids.device, None, 0
@@ -114,5 +116,5 @@ class RopeIndexRules:
         try:
             positions, delta = self._unpatched(model, input_ids=written, **known)
         except (AttributeError, TypeError, RuntimeError, IndexError) as error:
-            raise Unsupported(f"its get_rope_index needs other settings or tokens than are known ({error})") from error
+            raise Unsupported(f"its get_rope_index needs settings or tokens that are not known ({error})") from error
         return positions, float(delta), expected[1:], float(expected_delta[0, 0])

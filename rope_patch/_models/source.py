@@ -1,4 +1,4 @@
-"""What the installers check about transformers' code before they rely on it."""
+"""Inspects transformers' source code, so that a patch can verify its assumptions before it is installed."""
 
 import ast
 import functools
@@ -12,7 +12,7 @@ from rope_patch._patching import Unsupported, UpstreamChanged, origin, parameter
 
 
 class Forward:
-    """The source of a class's own forward."""
+    """The parsed source of a class's `forward`. Its assertions raise `Unsupported`, which skips the patch."""
 
     def __init__(self, module: ModuleType, class_name: str, *needed_parameters: str) -> None:
         self.owner = require(module, class_name)
@@ -44,23 +44,23 @@ class Forward:
             raise UpstreamChanged(f"{self.label} no longer passes its keyword arguments to {callee}")
 
     def must_only_pass_on(self, name: str, *callees: str) -> None:
-        """It may be handed to these, and nothing may look into it."""
+        """Require that the variable `name` is only passed to `callees`, and is never indexed or computed with."""
 
-        def is_it(node: ast.AST) -> bool:
+        def is_variable(node: ast.AST) -> bool:
             return getattr(node, "id", None) == name
 
         for node in self.nodes:
             if isinstance(node, ast.Call) and not _name(node.func).endswith((*callees, "isinstance")):
-                looks = any(map(is_it, (*node.args, *(word.value for word in node.keywords))))
+                is_read = any(map(is_variable, (*node.args, *(word.value for word in node.keywords))))
             elif isinstance(node, ast.BinOp):
-                looks = is_it(node.left) or is_it(node.right)
+                is_read = is_variable(node.left) or is_variable(node.right)
             else:
-                looks = isinstance(node, ast.Attribute | ast.Subscript) and is_it(node.value)
-            if looks:
+                is_read = isinstance(node, ast.Attribute | ast.Subscript) and is_variable(node.value)
+            if is_read:
                 raise Unsupported(f"{self.label} now reads {name} itself")
 
 
-# Several patches look at the same forward, and parsing it is most of what installing them costs.
+# Several patches look at the same forward, and parsing it takes most of their installation time.
 @functools.lru_cache(256)
 def _parsed(function: Callable[..., Any]) -> tuple[tuple[ast.AST, ...], frozenset[str]]:
     nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))

@@ -1,4 +1,4 @@
-"""The results of the model sweep in the tests, by the name of each architecture's folder in transformers."""
+"""The results of `make sweep`, which tests every architecture. The names are the folders of `transformers.models`."""
 
 # In these, attention masks and resets of the gated delta rule keep packed samples apart.
 _BY_MASKS = """
@@ -11,7 +11,7 @@ _BY_MASKS = """
     phi phi3 phi4_multimodal phimoe qwen2 qwen2_moe qwen3 qwen3_5 qwen3_5_moe qwen3_moe qwen3_next sarvam_mla sarvam_moe
     seed_oss smollm3 solar_open starcoder2 vaultgemma youtu
 """
-# These also mix tokens in other ways, or their layers cannot confirm the boundaries. Their batches are unpacked.
+# These also mix tokens in other ways, or cannot be seen to use the sample boundaries. Their batches are unpacked.
 _BY_UNPACKING = """
     axk2 bamba bart bert bert_generation big_bird bigbird_pegasus biogpt blenderbot blenderbot_small bloom camembert
     codegen ctrl data2vec deepseek_v32 deepseek_v4 doge electra emu3 ernie falcon falcon_h1 falcon_mamba git glm_moe_dsa
@@ -23,11 +23,11 @@ _BY_UNPACKING = """
 """
 
 PACK_BY_MASKS = frozenset(_BY_MASKS.split())
-# Each of these gets the fast paths whose probes it passes.
+# Every tested architecture. Each gets the patches whose checks it passes on the installed release.
 PROVED = PACK_BY_MASKS.union(_BY_UNPACKING.split())
 # Right padding changes their results, so even unpacking does not help.
 READ_THEIR_PADDING = frozenset({"cpmant", "prophetnet"})
-# These take a token's column for its position unless they get position ids.
+# Without position ids, these use a token's column as its position, so left padding changes their results.
 COUNT_LEFT_PADDING = frozenset(
     """
     bert bert_generation big_bird biogpt ctrl dory electra ernie git gpt2 gpt_bigcode gpt_neo hunyuan_v1_dense

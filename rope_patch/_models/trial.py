@@ -1,4 +1,4 @@
-"""Tests the packing patch on a tiny model of a family that a user has registered, and keeps it only if it is right."""
+"""Verifies the packing patch on a tiny model of a user-registered family."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -14,7 +14,9 @@ from rope_patch._reporting import notices
 _LENGTHS = (7, 2, 9)
 
 
-def on_trial(name: str, install: Callable[..., None], family: Family, module: ModuleType, ledger: Ledger) -> None:
+def install_and_verify(
+    name: str, install: Callable[..., None], family: Family, module: ModuleType, ledger: Ledger
+) -> None:
     """Install a patch. Only packing needs a whole model as its test; the others probe the functions they replace."""
     install(family, module, ledger)
     if name != ("linear_attention_packing" if family.linear_attention else "packing"):
@@ -27,9 +29,7 @@ def on_trial(name: str, install: Callable[..., None], family: Family, module: Mo
         alone = torch.cat([model.forward(input_ids=part, use_cache=False)[0] for part in ids.split(_LENGTHS, 1)], 1)
         packed = model.forward(input_ids=ids, position_ids=positions, attention_mask=torch.ones_like(ids))[0]
     if "unpacked samples" in repairs or not torch.allclose(packed, alone, atol=1e-3):
-        raise Unsupported(
-            "in a tiny model of it, masks did not keep packed samples apart, so they are unpacked instead"
-        )
+        raise Unsupported("in a tiny test model, masks did not keep packed samples apart, so they are unpacked instead")
 
 
 def _tiny(model_class: Any) -> Any:
@@ -39,5 +39,5 @@ def _tiny(model_class: Any) -> Any:
     config = shrunk(config_class.sub_configs.get("text_config", config_class)())
     with torch.device("meta"):
         if (size := model_class(config).num_parameters()) > 30_000_000:
-            raise Unsupported(f"no tiny model of it could be built to try this on; the smallest had {size:,} weights")
+            raise Unsupported(f"no tiny model could be built to test the patch: the smallest had {size:,} parameters")
     return model_class(config).float().eval()

@@ -1,4 +1,4 @@
-"""Says what a model gets, and names the repairs that it does not."""
+"""Works out which fixes apply to a model and which do not, for the report and the coverage notice."""
 
 import weakref
 from typing import Any
@@ -12,8 +12,8 @@ from rope_patch._patching.engine import engine
 from rope_patch._reporting import notices
 from rope_patch._reporting.report import Coverage
 
-_LEFT = "left to the model"
-# The model that the report is about, and what it last got: a script's model may be gone when its report is printed.
+_NOT_HANDLED = "left to the model"
+# The reported model and its last known coverage, because the model may be freed before the report is printed.
 _reported: list[tuple["weakref.ref[torch.nn.Module]", Coverage]] = []
 
 
@@ -32,17 +32,20 @@ def forget() -> None:
 
 
 def of(model: torch.nn.Module) -> Coverage:
+    """Describe what the currently active patches do for this model."""
     outermost: Any = next(filter(backbones.is_model, model.modules()), None)
     texts = [text for text in backbones.inside(model) if backbones.is_causal(text, outermost)]
     families = [family for text in texts if (family := _family_of(text)) is not None]
     name, gaps = type(model if outermost is None else outermost).__name__, []
     if not texts:
-        return Coverage(name, (), _LEFT, ("it holds no causal text model of transformers, so nothing is patched",))
+        return Coverage(
+            name, (), _NOT_HANDLED, ("it contains no causal language model from transformers, so nothing is patched",)
+        )
     if not is_wanted(texts[0]):
-        return Coverage(name, (), _LEFT, ("its family is not named in families=",))
+        return Coverage(name, (), _NOT_HANDLED, ("its family is not named in families=",))
     part, adapter = adapters.find(model)
     builds_masks = adapter is not None and adapter.bidirectional is not None
-    covered = [] if (packing := _packing(texts[0], builds_masks)) == _LEFT else ["packed samples"]
+    covered = [] if (packing := _packing(texts[0], builds_masks)) == _NOT_HANDLED else ["packed samples"]
     joining = [_family_of(own) for own in backbones.around_the_layers(model) if hasattr(type(own), "get_rope_index")]
     if any(family and _is_active("multimodal_positions", family) for family in joining):
         covered.append("the positions and placeholders of images and videos")
@@ -63,11 +66,13 @@ def of(model: torch.nn.Module) -> Coverage:
 
 
 def is_wanted(text_model: Any) -> bool:
+    """Whether the `families=` setting includes this model."""
     chosen = engine.settings.families
-    return chosen is None or getattr(_family_of(text_model), "name", _folder(text_model)) in chosen
+    return chosen is None or getattr(_family_of(text_model), "name", _architecture_name(text_model)) in chosen
 
 
 def say_what_is_missing(model: Any) -> None:
+    """Warn once if some fixes do not apply to this model. The first model seen becomes the report's subject."""
     texts = [text for text in backbones.inside(model) if backbones.is_causal(text, model)]
     if texts and not (_reported and _reported[0][0]()):
         report_on(model)
@@ -75,13 +80,13 @@ def say_what_is_missing(model: Any) -> None:
         notices.say_once(
             f"coverage {type(texts[0]).__name__}",
             f"{found.name} is not fully covered: {'; '.join(found.not_covered)}. Packed samples are {found.packing}. "
-            "If its code follows a known family's, rope_patch.register_family tries the rest on it. "
-            "rope_patch.check(model, batch) shows whether your batches are scored right.",
+            "If its code has the same structure as a built-in family's, rope_patch.register_family can add the missing "
+            "patches. rope_patch.check(model, batch) shows whether your batches get correct log-probs.",
         )
 
 
 def say_if_compiled_without_packing(model_class: Any) -> None:
-    """Runs while the call is being traced, and leaves nothing in the graph."""
+    """Warn that packed samples are not separated. This runs at trace time, and adds nothing to the compiled graph."""
     module, chosen = origin(model_class.forward), engine.settings.families
     unprotected = ("packing", module) not in engine.active and "packing" not in engine.settings.skip
     wraps_another = model_class.can_generate() or getattr(model_class.config_class, "sub_configs", None)
@@ -89,7 +94,7 @@ def say_if_compiled_without_packing(model_class: Any) -> None:
         notices.say_once(
             f"compiled {module}",
             f"under torch.compile, packed samples are not kept apart in {model_class.__name__}. If you pack, call "
-            "rope_patch.apply(model) before you compile, and if this is said again, compile its layers one by one.",
+            "rope_patch.apply(model) before you compile. If this notice remains, compile each layer separately.",
             while_tracing=True,
         )
 
@@ -98,6 +103,7 @@ say_if_compiled_without_packing._dynamo_marked_constant = True  # type: ignore[a
 
 
 def has_our_positions(module: Any) -> bool:
+    """Whether rope_patch computes this module's M-RoPE position ids."""
     return hasattr(getattr(type(module), "get_rope_index", None), "_rope_patch_site")
 
 
@@ -110,9 +116,11 @@ def _takes_media(model: Any) -> bool:
     return bool(towers) or hasattr(model.base_model, "get_image_features")
 
 
-def _gaps_of(joining: Any, adapter: adapters.MediaAdapter) -> list[str]:
+def _gaps_of(multimodal: Any, adapter: adapters.MediaAdapter) -> list[str]:
     gaps = []
-    if others := sorted({"pixel_values_videos", "input_features"}.intersection(parameter_names(type(joining).forward))):
+    if others := sorted(
+        {"pixel_values_videos", "input_features"}.intersection(parameter_names(type(multimodal).forward))
+    ):
         gaps.append(f"TRL's trainers may not pass on its {' and '.join(others)}, and training then stops with an error")
     if adapter.bidirectional == "prefix":
         gaps.append("its processor needs an image in every call, so it refuses text-only rows and separate completions")
@@ -123,17 +131,17 @@ def _packing(text_model: Any, builds_masks: bool) -> str:
     if packs_by_masks(text_model) and not builds_masks:
         return "kept apart in their row"
     if ("packing", "transformers.modeling_utils") not in engine.active:
-        return _LEFT
+        return _NOT_HANDLED
     if third_party.handles_packing(text_model, {}):
-        return "in the hands of the library that runs its attention"
+        return "left to the library that runs its attention"
     return "each run in a row of their own"
 
 
 def _family_of(text_model: Any) -> Family | None:
-    homes = {origin(vars(base)["forward"]) for base in type(text_model).__mro__ if "forward" in vars(base)}
-    homes.update(base.__module__ for base in type(text_model).__mro__)
-    return next((family for family in all_families() if family.module in homes), None)
+    modules = {origin(vars(base)["forward"]) for base in type(text_model).__mro__ if "forward" in vars(base)}
+    modules.update(base.__module__ for base in type(text_model).__mro__)
+    return next((family for family in all_families() if family.module in modules), None)
 
 
-def _folder(text_model: Any) -> str:
+def _architecture_name(text_model: Any) -> str:
     return backbones.own_class(text_model).__module__.rpartition(".modeling_")[2]

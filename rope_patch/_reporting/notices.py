@@ -1,4 +1,4 @@
-"""What the plugin tells the user: each thing once, and a running count of repairs."""
+"""Logs each notice once, and counts the batches that were repaired."""
 
 import contextlib
 import logging
@@ -12,7 +12,7 @@ from rope_patch._reporting.repairs import REPAIRS
 
 
 class Withheld(Counter[str]):
-    """The repairs of a run of our own, and all that it would have said, by topic."""
+    """The repair counts of an internal run, and in `said` the notices that it would have logged, by topic."""
 
     said: dict[str, str]
 
@@ -24,6 +24,7 @@ _withheld: list[Withheld] = []
 
 
 def say_once(topic: str, message: str, while_tracing: bool = False) -> None:
+    """Log a warning, unless one with the same topic has been logged since `reset`."""
     # Logging would break a compiled graph.
     if torch.compiler.is_compiling() and not while_tracing:
         return
@@ -31,10 +32,10 @@ def say_once(topic: str, message: str, while_tracing: bool = False) -> None:
         _withheld[-1].said.setdefault(topic, message)
     elif topic not in _said:
         _said[topic] = message
-        _log.warning("rope_patch: %s", message + _way_out(topic))
+        _log.warning("rope_patch: %s", message + _how_to_skip(topic))
 
 
-def _way_out(topic: str) -> str:
+def _how_to_skip(topic: str) -> str:
     if topic not in REPAIRS:
         return ""
     return f" skip={list(REPAIRS[topic].patches)} turns this repair off.".replace("'", '"')
@@ -51,13 +52,13 @@ def repaired(kind: str, message: str) -> None:
     if _withheld or not worker_counts.add(kind):
         (_withheld[-1] if _withheld else _repairs)[kind] += 1
     elif worker_counts.totals()[kind] > 1:
-        return  # Workers start afresh in each epoch, and do not know what the others have said.
+        return  # Dataloader workers restart in each epoch, and do not know what the others have logged.
     say_once(kind, message)
 
 
 @contextlib.contextmanager
 def withheld() -> Iterator[Withheld]:
-    """For runs of our own: nothing is said, and the repairs are counted apart."""
+    """Collect notices and repair counts instead of reporting them, for rope_patch's own test passes."""
     _withheld.append(Withheld())
     _withheld[-1].said = {}
     try:
@@ -71,7 +72,7 @@ def repair_counts() -> dict[str, int]:
 
 
 def repairs_made() -> dict[str, str]:
-    """What was said of each kind so far, be it counted or not."""
+    """Return the notice for each kind of repair made so far, including the kinds that are not counted."""
     in_workers = dict.fromkeys(worker_counts.totals(), "a dataloader worker had to repair a batch.")
     return in_workers | {topic: message for topic, message in _said.items() if topic in REPAIRS}
 

@@ -13,7 +13,7 @@ from rope_patch._patching.engine import engine
 from rope_patch._reporting.report import Optimisation
 
 _SCORED = "of the tokens in training and scoring passes (generation is not counted)"
-# Each optimisation by its patch name, and what its share is a share of.
+# For each optimisation's patch name, the words that follow the percentage in "saved 40% ...".
 _MEASURES = {
     "shared_prefixes": _SCORED,
     "dropped_padding": _SCORED,
@@ -31,10 +31,10 @@ class _Record:
     reasons: list[str] = field(default_factory=list)
 
 
-# How many tokens the text models were "given" while asked to save some, and how many they did "run". Never reset.
+# With token savings on: how many tokens the text models were "given", and how many they had to "run". Never reset.
 tokens: Counter[str] = Counter()
 _records: dict[str, _Record] = {}
-# The optimisations that this run has announced, each with the number of reasons that it had then.
+# For each optimisation that has been announced, how many reasons for being off it had at that time.
 _announced: dict[str, int] = {}
 
 
@@ -44,7 +44,7 @@ def record_saving(name: str, *, given: float, computed: float) -> None:
 
 
 def record_off(name: str, reason: str) -> None:
-    """`reason` names the module or setting, and what to do about it. It begins in lower case, and ends in a stop."""
+    """Record why an optimisation is off. `reason` completes "off, because ...", and should say what to do about it."""
     reason = "it is named in skip=." if name in engine.settings.skip else reason
     if reason not in (reasons := _records.setdefault(name, _Record()).reasons):
         reasons.append(reason)
@@ -78,7 +78,7 @@ def _describe(name: str, record: _Record) -> Optimisation:
 
 
 def announce() -> None:
-    """Print a line for each optimisation that has had none in this run, or that has since been turned off."""
+    """Print each optimisation's state the first time, and again whenever it has a new reason for being off."""
     for optimisation in summary():
         if _announced.get(name := optimisation.name) != len(_records[name].reasons):
             _announced[name] = len(_records[name].reasons)
@@ -93,7 +93,7 @@ def reset() -> None:
 
 @contextlib.contextmanager
 def not_recorded() -> Iterator[None]:
-    """For the plugin's own passes through a model, which are not part of the run."""
+    """Leave the forward passes in this block out of the statistics, because they are not part of training."""
     before = tokens.copy(), copy.deepcopy(_records)
     try:
         yield

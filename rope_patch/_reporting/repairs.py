@@ -1,4 +1,4 @@
-"""Every kind of repair, by the name under which it is said and counted."""
+"""Every kind of repair. Its key is both the topic of its notice and its name in `status().repairs`."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,11 @@ from typing import NamedTuple
 class Repair(NamedTuple):
     # The names for skip= that turn it off.
     patches: tuple[str, ...]
-    # Its folders under patches/, with spaces between them.
+    # The folders under patches/ that describe the bug, separated by spaces.
     pages: str = ""
-    # It fixes the data or the model itself, so a forward with the patches aside would not show the fault.
+    # The repair changes the data or the model itself, so a forward pass with the patches suspended hides the bug.
     outside_forward: bool = False
-    # On such a batch, the unpatched code reads past a tensor, which a GPU does not survive.
+    # On such a batch the unpatched code reads out of bounds, which is an unrecoverable CUDA error.
     fatal: bool = False
 
 

@@ -1,4 +1,4 @@
-"""The answer to "what is patched right now?"."""
+"""The report that `apply` and `status` return, and its text form."""
 
 import sys
 import textwrap
@@ -10,12 +10,14 @@ from typing import Any, Literal, get_args
 State = Literal["active", "replaced", "skipped", "not needed", "waiting"]
 NOT_INSTALLED = "not installed"
 _OFF = ("replaced", "skipped")
-_TELLING = ("active", *_OFF)
+_WORTH_SHOWING = ("active", *_OFF)
 _OPTIMISATIONS = ("shared_prefixes", "dropped_padding")
 
 
 @dataclass(frozen=True)
 class Entry:
+    """The state of one patch for one target, which is a model family or a module."""
+
     name: str
     target: str
     state: State
@@ -25,14 +27,13 @@ class Entry:
 
 @dataclass(frozen=True)
 class Coverage:
-    """What one model gets."""
+    """Which fixes apply to one model."""
 
     name: str
     families: tuple[str, ...]
     packing: str
-    # Repairs that could matter to it, and that it does not get.
+    # Fixes that could matter to this model, but do not apply to it.
     not_covered: tuple[str, ...]
-    # The repairs that it gets.
     covered: tuple[str, ...] = ()
 
 
@@ -63,14 +64,15 @@ class Report:
         if self.model is None:
             shown = [entry for entry in self.entries if entry.state in _OFF]
         else:
-            shown = [entry for entry in self.entries if entry.family in self.model.families and entry.state in _TELLING]
+            own = [entry for entry in self.entries if entry.family in self.model.families]
+            shown = [entry for entry in own if entry.state in _WORTH_SHOWING]
             shown += [entry for entry in self.entries if entry.family is None and entry.state in _OFF]
-        # An installed optimisation may still be off, so only its own line speaks for it.
+        # An installed optimisation may still be off, so it appears only in the "speed" lines.
         shown = [entry for entry in shown if entry.state != "active" or entry.name not in _OPTIMISATIONS]
         return self._text(shown, row("the rest", "print(rope_patch.status().details())"))
 
     def details(self) -> str:
-        """The same first lines, and then the state of every patch."""
+        """Return the same summary as printing the report, followed by the state of every patch."""
         return self._text(self.entries)
 
     def _text(self, shown: Sequence[Entry], *last: str) -> str:
@@ -88,7 +90,7 @@ class Report:
         lines += [row("speed", f"{feature.name} is {feature.detail}") for feature in self.optimisations]
         for state in get_args(State):
             entries = [entry for entry in shown if entry.state == state]
-            # Most patches are for families and libraries that a script never imports: name only those.
+            # Most patches are for families and libraries that the script never imports, so list just the modules.
             absent = [entry for entry in entries if state == "waiting" or entry.detail == NOT_INSTALLED]
             lines += [row(state, text) for text in _grouped([entry for entry in entries if entry not in absent])]
             if absent:
@@ -98,7 +100,7 @@ class Report:
 
 
 def _grouped(entries: list[Entry]) -> Iterator[str]:
-    """One text for each set of patches that have the same targets and the same detail."""
+    """Yield one line for each group of patches that have the same targets and the same detail."""
     targets: dict[tuple[str, str], list[str]] = defaultdict(list)
     for entry in entries:
         targets[entry.name, entry.detail].append(entry.target)
@@ -110,7 +112,7 @@ def _grouped(entries: list[Entry]) -> Iterator[str]:
 
 
 def _missing_module(entry: Entry) -> str:
-    # Of a library that is there, only this part is missing.
+    # If the library itself is imported, name the missing submodule.
     library = entry.target.partition(".")[0]
     return entry.target if library == "transformers" or library in sys.modules else library
 

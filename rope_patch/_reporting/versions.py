@@ -1,4 +1,4 @@
-"""The releases that the plugin was tested on, and what to say of others."""
+"""The library versions that rope_patch was tested with, and the notices for older and newer ones."""
 
 import sys
 from collections.abc import Iterable, Mapping
@@ -32,13 +32,13 @@ def _release(version: str) -> tuple[int, ...]:
 
 
 def imported_too_new(library: str) -> str | None:
-    """Its version, if that is from a later minor release than the supported ones."""
+    """Return the imported library's version if its minor release is newer than any tested one."""
     version = getattr(sys.modules.get(library), "__version__", None) if library in OLDEST else None
     return version if version and _release(version)[:2] > _release(_NEWEST[library])[:2] else None
 
 
 def imported_too_old(library: str) -> str | None:
-    """Its version, if that is from before the tested ones."""
+    """Return the imported library's version if it is older than any tested one."""
     version, oldest = getattr(sys.modules.get(library), "__version__", None), OLDEST.get(library)
     return version if version and oldest and _release(version) < _release(oldest) else None
 
@@ -48,7 +48,7 @@ def say_if_unsupported(library: str) -> None:
         loss = "no varlen attention" if library == "torch" else "fewer repairs"
         notices.say_once(
             f"old {library}",
-            f"{library} {version} is older than {OLDEST[library]}, from which on the plugin is fully tested, and gets "
+            f"{library} {version} is older than {OLDEST[library]}, the oldest fully tested release, so it gets "
             f"{loss}. Upgrade it, or test your run with `rope-patch check`.",
         )
     elif version := imported_too_new(library):

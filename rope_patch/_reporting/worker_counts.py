@@ -1,4 +1,4 @@
-"""Counts of repairs that forked dataloader workers make, in memory that they share with their parent."""
+"""Counts the repairs made in forked dataloader workers, in memory that they share with the main process."""
 
 import mmap
 from collections import Counter
@@ -14,7 +14,7 @@ _table = np.frombuffer(mmap.mmap(-1, 8 * _ROWS * len(REPAIRS)), np.int64).reshap
 
 
 def add(kind: str) -> bool:
-    """False if this is no worker."""
+    """Count one repair, or return False if this process is not a dataloader worker."""
     if (worker := get_worker_info()) is None or kind not in REPAIRS:
         return False
     _table[worker.id % _ROWS, list(REPAIRS).index(kind)] += 1

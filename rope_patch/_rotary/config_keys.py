@@ -36,13 +36,14 @@ def install_check(family: Family, module: ModuleType, ledger: Ledger) -> None:
             config = args[0] if args else kwargs.get("config")
             if _is_known(type(config)):
                 key = _scaling_key(config)
-                # Its dict may have been edited in place.
-                if (stored := vars(config).get(key)) and (normalised := merging.tidied(key, stored)) != stored:
+                # The user may have edited the config's dict in place, which `__setattr__` does not see.
+                if (stored := vars(config).get(key)) and (normalised := merging.normalise(key, stored)) != stored:
                     vars(config)[key] = normalised
             try:
                 init(self, *args, **kwargs)
             except (KeyError, TypeError):
                 if _is_known(type(config)):
+                    # This raises a clearer error if the rotary settings are the cause.
                     settings.frequencies(config, settings.read_scaling(config))
                 raise
 
@@ -62,7 +63,7 @@ def _is_known(config_class: Any) -> bool:
     chosen = (
         name in FAMILIES or name in PROVED if engine.settings.families is None else name in engine.settings.families
     )
-    # A checkpoint's own code reads the keys in its own way.
+    # Code loaded with trust_remote_code may interpret these keys differently.
     return chosen and not config_class.__module__.startswith("transformers_modules")
 
 
@@ -84,7 +85,7 @@ def _on_loading(from_dict: Function) -> Function:
             setattr(
                 result[0] if isinstance(result, tuple) else result,
                 key,
-                value if key == THETA else merging.tidied(key, value),
+                value if key == THETA else merging.normalise(key, value),
             )
         return result
 
@@ -122,7 +123,7 @@ def _on_assignment(set_attribute: Function) -> Function:
             # A new theta replaces the config's dict by a copy, and the user may still hold the original.
             changes[scaling_key] = link(changes[scaling_key], vars(text).get(scaling_key) if key == THETA else value)
         vars(text).update(changes)
-        if text is self:  # for whatever else transformers does on an assignment
+        if text is self:  # let transformers run its own assignment logic too
             return set_attribute(self, key, changes.get(key, changes.get(PARAMETERS)))
         # A copy at the top of a nested config must not go stale.
         vars(self).update({name: new for name, new in changes.items() if name in vars(self) or name == THETA})
@@ -131,12 +132,14 @@ def _on_assignment(set_attribute: Function) -> Function:
 
 
 def _is_edit(config: Any, key: str, value: Any) -> bool:
+    """Whether an assignment is the user's change to the settings, as opposed to transformers' own bookkeeping."""
     if "_name_or_path" not in vars(config) or id(config) in _being_built or not _is_known(type(config)):
         return False
     text = settings.text_config(config)
-    if _scaling_key(text) not in vars(text) and THETA not in vars(text):  # a tower's config may have its model's type
+    # A vision tower's config may have the same model_type as the model, but no rotary settings.
+    if _scaling_key(text) not in vars(text) and THETA not in vars(text):
         return False
-    if text.model_type == "olmo_hybrid" and (key, value) == (PARAMETERS, None):  # its way to turn the rotation off
+    if text.model_type == "olmo_hybrid" and (key, value) == (PARAMETERS, None):  # this is how it turns RoPE off
         return False
     # Transformers reassigns a dict after completing it, or starts an empty one. Others copy a text config's to the top.
     is_reassigned = isinstance(value, Mapping) and value is vars(text).get(_scaling_key(text))

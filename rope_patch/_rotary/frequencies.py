@@ -1,7 +1,7 @@
 """Keeps a rotary embedding's `inv_freq` in fp32, fills it in where it was never set, and compares it with the config.
 
-Rounded to 16 bits, the frequencies turn the angles of distant positions into noise. No checkpoint holds them, so a
-model that was built on the meta device has none.
+Frequencies that are rounded to 16 bits give wrong angles at distant positions. Checkpoints do not store them, so they
+stay unset in a model that was built on the meta device.
 """
 
 import copy
@@ -25,14 +25,14 @@ compared_settings: "weakref.WeakKeyDictionary[torch.nn.Module, list[Any]]" = wea
 
 
 def frequencies_of(rotary: Any) -> dict[str, Tensor]:
-    """``inv_freq`` and ``original_inv_freq``, or a pair of them for each layer type. Trained ones are left out."""
+    """Return the ``inv_freq`` and ``original_inv_freq`` buffers of every layer type. Parameters are left out."""
     # Transformers 4 keeps the original as a plain attribute.
     found = {"original_inv_freq": vars(rotary).get("original_inv_freq"), **rotary._buffers}
     return {name: value for name, value in found.items() if name.endswith("inv_freq") and value is not None}
 
 
 def rebuilt(rotary: Any) -> Any:
-    """A new embedding on the CPU with the same settings, or None if those cannot be recovered."""
+    """Build a new rotary embedding on the CPU with the same settings. Return None if they cannot be recovered."""
     rotary_class = type(rotary)
     parameters = inspect.signature(rotary_class.__init__).parameters
     by_layer_type = isinstance(getattr(rotary, "rope_type", None), dict)
@@ -48,10 +48,14 @@ def rebuilt(rotary: Any) -> Any:
 
 
 def undo_cast(rotary: Any, before: dict[str, Tensor]) -> None:
+    """After a cast of the module to 16 bits, put back the fp32 frequencies that it had `before`."""
     for name, exact in before.items():
         if exact.dtype not in _HALF and (cast := rotary._buffers.get(name)) is not None and cast.dtype in _HALF:
             rotary._buffers[name] = cast.float() if exact.is_meta else exact.to(cast.device, torch.float32)
-            notices.say_once("fp32_frequencies", "the model was cast to 16 bits; its inv_freq stays in fp32.")
+            notices.say_once(
+                "fp32_frequencies",
+                "the model was cast to 16 bits, but its inv_freq stays in fp32 so that distant positions stay exact.",
+            )
 
 
 def restore_fp32(rotary: Any, can_rebuild: bool) -> None:
@@ -70,13 +74,15 @@ def restore_fp32(rotary: Any, can_rebuild: bool) -> None:
             if can_rebuild and (exact := _before_rounding(rotary, name, value.float().cpu())) is not None:
                 setattr(rotary, name, exact.to(value.device))
                 if not name.endswith("original_inv_freq"):
-                    notices.repaired("fp32_frequencies", "inv_freq had been rounded to 16 bits and is restored.")
+                    notices.repaired(
+                        "fp32_frequencies", "inv_freq had been rounded to 16 bits and is restored to fp32."
+                    )
             elif value.dtype in _HALF:
                 setattr(rotary, name, value.float())
 
 
 def _before_rounding(rotary: Any, name: str, value: Tensor) -> Tensor | None:
-    """The config's frequencies, if `value` is a rounded copy of them. Any other values were set on purpose."""
+    """Return the config's frequencies if `value` is a rounded copy of them. Any other values were set on purpose."""
     formats = [torch.finfo(dtype) for dtype in _HALF if torch.equal(value, value.to(dtype).float())]
     if not formats or (exact := getattr(rebuilt(rotary), name, None)) is None:
         return None
@@ -87,7 +93,7 @@ def _before_rounding(rotary: Any, name: str, value: Tensor) -> Tensor | None:
 
 
 def fill_before_leaving_meta(rotary: Any, fn: Function) -> None:
-    """After `load_state_dict(assign=True)` the frequencies are still on the meta device, and `to` would fail."""
+    """Fill in frequencies that `load_state_dict(assign=True)` left on the meta device, where `to` would fail."""
     if not (unset := [name for name, value in frequencies_of(rotary).items() if value.is_meta]):
         return
     try:
@@ -99,6 +105,7 @@ def fill_before_leaving_meta(rotary: Any, fn: Function) -> None:
 
 
 def undo_to_empty(rotary: Any, fn: Function, before: dict[str, Tensor]) -> None:
+    """Copy the frequencies back after `to_empty` has replaced them with uninitialised memory."""
     if hasattr(fn, "__code__") and "empty_like" in fn.__code__.co_names:
         for name, value in frequencies_of(rotary).items():
             if value is not before[name] and not (value.is_meta or before[name].is_meta):
@@ -143,7 +150,7 @@ def _agree(rotary: Any, fresh: Any) -> bool:
     names = [name for name in vars(fresh) if name.endswith(("rope_type", "attention_scaling", "mrope_section"))]
     if any(getattr(rotary, name, None) != getattr(fresh, name) for name in names):
         return False
-    # These two overwrite `inv_freq` as they run, so `original_inv_freq` is compared instead.
+    # Dynamic NTK and LongRoPE overwrite `inv_freq` as they run, so `original_inv_freq` is compared instead.
     overwrites = any(kind in str(getattr(rotary, "rope_type", "")) for kind in ("dynamic", "longrope"))
     current = frequencies_of(rotary)
     return all(
@@ -168,6 +175,6 @@ def _fill(rotary: Any, names: list[str], device: torch.device) -> None:
 def _say_filled() -> None:
     notices.say_once(
         "unset_frequencies",
-        "no checkpoint holds inv_freq, which was left unset. It is filled in. Any other buffer that is not saved, such "
-        "as Gemma's embedding scale, is still yours to set.",
+        "inv_freq was left unset, because checkpoints do not store it, so rope_patch filled it in. You must still set "
+        "any other buffer that is not saved, such as Gemma's embedding scale.",
     )

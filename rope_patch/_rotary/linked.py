@@ -1,6 +1,6 @@
 """Keeps a config's rotary settings in step with the dict that was assigned to it.
 
-Transformers stores the assigned dict itself, so later edits to that dict reach the config. The plugin stores a
+Transformers stores the assigned dict itself, so later edits to that dict reach the config. rope_patch stores a
 completed copy instead. Completing the user's dict in place would leak one model's theta into the next config that it
 is assigned to.
 """
@@ -16,7 +16,7 @@ from rope_patch._rotary.spelling import by_layer_type, rope_type_for
 
 
 def link(completed: Any, source: Any) -> Any:
-    """Return the `completed` settings as a dict that takes over later edits to `source`."""
+    """Return the `completed` settings as a dict that picks up later edits to `source`."""
     if not isinstance(completed, dict) or not isinstance(source, Mapping) or completed is source:
         return completed
     if not by_layer_type(completed):
@@ -31,7 +31,7 @@ class _LinkedSettings(dict[str, Any]):
         super().__init__(completed)
         self._source, self._last_source, self._last_type = source, _snapshot(source), completed.get("type")
 
-    def _take_over_edits(self) -> None:
+    def _apply_source_edits(self) -> None:
         source, before = _snapshot(self._source), self._last_source
         for key in before.keys() - source.keys():
             dict.pop(self, key, None)
@@ -58,7 +58,7 @@ def _snapshot(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _with_edits_first(name: str) -> Function:
     def call(self: _LinkedSettings, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            self._take_over_edits()
+            self._apply_source_edits()
         # Dynamo can trace a dict's methods through `super`, but not as unbound functions.
         return getattr(super(_LinkedSettings, self), name)(*args, **kwargs)
 

@@ -10,9 +10,9 @@ from rope_patch._rotary.spelling import (
     UNSCALED,
     by_layer_type,
     kind_of,
+    normalise,
     rope_type_for,
     say,
-    tidied,
     value_of,
     with_known_keys,
 )
@@ -28,21 +28,21 @@ _RELATED_KEYS = ("max_position_embeddings", "original_max_position_embeddings", 
 Settings = dict[str, Any]
 
 
-def loaded(given: Mapping[str, Any], modern: bool) -> Settings:
+def loaded(given: Mapping[str, Any], is_v5: bool) -> Settings:
     """Return the arguments for a config's constructor.
 
     Args:
-        given: What a config.json holds, or some of it.
-        modern: Whether the release reads ``rope_parameters``.
+        given: All or part of a config.json.
+        is_v5: Whether this transformers version reads ``rope_parameters``.
     """
     found = with_known_keys(given, KEYS)
     for name in NESTED:
         if isinstance(found.get(name), dict):
-            return _moved_to_text_config(found, name, modern)
+            return _moved_to_text_config(found, name, is_v5)
     found.update({key: value_of(key, found[key]) for key in _RELATED_KEYS if isinstance(found.get(key), str)})
     theta, scaling, parameters = _read(found)
-    if by_layer_type(parameters) and not modern:
-        say("this transformers ignores the config's rope_parameters, which differ by layer type. Use transformers 5.")
+    if by_layer_type(parameters) and not is_v5:
+        say("transformers 4 ignores the config's rope_parameters, which differ by layer type. Use transformers 5.")
         parameters = None
     if theta is not None and not by_layer_type(scaling or parameters):
         if scaling:  # with rope_scaling, transformers uses the top-level theta
@@ -50,14 +50,14 @@ def loaded(given: Mapping[str, Any], modern: bool) -> Settings:
         elif parameters and not parameters.get(THETA):
             parameters[THETA] = theta
         elif parameters and parameters[THETA] != theta:
-            say(f"the config has rope_theta {theta!r}, and {parameters[THETA]!r} in rope_parameters, which is used.")
+            _say_inner_wins(f"rope_theta {theta!r}", parameters[THETA], PARAMETERS)
     if parameters and scaling:
-        parameters = _rescaled(parameters, scaling, modern)
+        parameters = _rescaled(parameters, scaling, is_v5)
         scaling = None
         del found[SCALING]  # some classes let even a None replace the parameters
     elif scaling:
-        scaling = _with_rope_type(scaling, modern)
-    if not modern and (parameters or THETA in (scaling or ())):
+        scaling = _with_rope_type(scaling, is_v5)
+    if not is_v5 and (parameters or THETA in (scaling or ())):
         older = for_transformers_4(parameters or scaling or {})
         if older.get(THETA, theta) != theta or kind_of(older[SCALING]) not in (*UNSCALED, kind_of(found.get(SCALING))):
             message = (
@@ -71,14 +71,14 @@ def loaded(given: Mapping[str, Any], modern: bool) -> Settings:
     return found | {key: value for key, value in settled.items() if key in found}
 
 
-def assigned(attributes: Mapping[str, Any], key: str, value: Any, modern: bool) -> Settings:
-    """The attributes to set so that an assignment to one of `KEYS` takes effect, and changes nothing else."""
-    current = attributes.get(PARAMETERS if modern else SCALING) or {}
+def assigned(attributes: Mapping[str, Any], key: str, value: Any, is_v5: bool) -> Settings:
+    """Return the attributes to set so that an assignment to one of `KEYS` takes effect, and changes nothing else."""
+    current = attributes.get(PARAMETERS if is_v5 else SCALING) or {}
     if key == THETA:
         changes = {THETA: value_of(THETA, value)}
         if by_layer_type(current):
             say(f"rope_theta={value!r} does nothing in this config. Set it for each layer type, in rope_parameters.")
-        elif modern and value is not None and current.get(THETA) != changes[THETA]:
+        elif is_v5 and value is not None and current.get(THETA) != changes[THETA]:
             changes[PARAMETERS] = {**current, **changes}
             notices.repaired(
                 "config_keys",
@@ -86,16 +86,16 @@ def assigned(attributes: Mapping[str, Any], key: str, value: Any, modern: bool) 
                 "into rope_parameters.",
             )
         return changes
-    new = tidied(key, value, complete=False)
+    new = normalise(key, value, complete=False)
     flattens = (
         by_layer_type(current)
         and not by_layer_type(new)
         and (not current.get(FULL) or (key == PARAMETERS and THETA in (new or ())))
     )
     if flattens or (by_layer_type(new) and not by_layer_type(current)):
-        return {PARAMETERS if modern else key: value}
-    parameters = _rescaled(current, new or {"rope_type": "default"}, modern)
-    if not modern:
+        return {PARAMETERS if is_v5 else key: value}
+    parameters = _rescaled(current, new or {"rope_type": "default"}, is_v5)
+    if not is_v5:
         changes = for_transformers_4(parameters) | ({PARAMETERS: None} if PARAMETERS in {*attributes, key} else {})
         # An assigned dict stays a dict, because the user may go on to fill it.
         return changes | ({SCALING: changes[SCALING] or {"rope_type": "default"}} if isinstance(value, Mapping) else {})
@@ -105,15 +105,19 @@ def assigned(attributes: Mapping[str, Any], key: str, value: Any, modern: bool) 
     )
 
 
+def _say_inner_wins(outer: str, inner: Any, where: str) -> None:
+    say(f"the config has {outer} at its top level, and {inner!r} in {where}, which is used. Keep only the right one.")
+
+
 def _read(found: Mapping[str, Any]) -> tuple[Any, Any, Any]:
     return (
         value_of(THETA, found.get(THETA)),
-        tidied(SCALING, found.get(SCALING)),
-        tidied(PARAMETERS, found.get(PARAMETERS)),
+        normalise(SCALING, found.get(SCALING)),
+        normalise(PARAMETERS, found.get(PARAMETERS)),
     )
 
 
-def _rescaled(current: Mapping[str, Any], new: Settings, modern: bool) -> Settings:
+def _rescaled(current: Mapping[str, Any], new: Settings, is_v5: bool) -> Settings:
     """Merge the `new` scaling with the current settings that do not belong to a scaling, such as theta."""
     if by_layer_type(current):
         if not (by_layer_type(new) or current.get(FULL)):
@@ -123,30 +127,31 @@ def _rescaled(current: Mapping[str, Any], new: Settings, modern: bool) -> Settin
             )
         layers = new if by_layer_type(new) else {**current, FULL: new}
         return {
-            name: _rescaled(current.get(name) or {}, layer, modern) if isinstance(layer, dict) else layer
+            name: _rescaled(current.get(name) or {}, layer, is_v5) if isinstance(layer, dict) else layer
             for name, layer in layers.items()
         }
     kept = {key: current[key] for key in KEPT_KEYS if current.get(key) is not None and key not in new}
     if kept:
         notices.say_once("config_keys", f"the config's new rotary scaling does not set {kept}, so those are kept.")
-    return _with_rope_type(new, modern) | kept
+    return _with_rope_type(new, is_v5) | kept
 
 
-def _with_rope_type(settings: Settings, modern: bool) -> Settings:
+def _with_rope_type(settings: Settings, is_v5: bool) -> Settings:
     """Add ``rope_type``, since not every family reads ``type``. On transformers 4, Phi-3 accepts no extra key."""
-    if by_layer_type(settings) or ("long_factor" in settings and not modern):
+    if by_layer_type(settings) or ("long_factor" in settings and not is_v5):
         return settings
     return {**settings, "rope_type": rope_type_for(kind_of(settings))}
 
 
 def for_transformers_4(parameters: Mapping[str, Any]) -> Settings:
+    """Convert ``rope_parameters`` to the top-level keys and the ``rope_scaling`` dict that transformers 4 reads."""
     outer = {key: parameters[key] for key in (THETA, "partial_rotary_factor") if parameters.get(key) is not None}
     scaling = {key: value for key, value in parameters.items() if key not in (THETA, "partial_rotary_factor")}
     return {**outer, SCALING: None if scaling == {"rope_type": "default"} else scaling}
 
 
 def _for_phi3_on_transformers_4(scaling: Settings, config: Settings) -> Settings:
-    """Its config accepts exactly three keys in the scaling, and takes the factor from the two lengths."""
+    """Phi-3's config accepts exactly three keys in the scaling, and takes the factor from the two lengths."""
     limit, original = _RELATED_KEYS[:2]
     trained = config.get(original) or scaling[original]
     if scaling.get("attention_factor") or scaling.get("factor") not in (None, config[limit] / trained):
@@ -155,31 +160,31 @@ def _for_phi3_on_transformers_4(scaling: Settings, config: Settings) -> Settings
     return {SCALING: {"type": "longrope", **factors}, original: trained}
 
 
-def _moved_to_text_config(outer: Settings, name: str, modern: bool) -> Settings:
+def _moved_to_text_config(outer: Settings, name: str, is_v5: bool) -> Settings:
     """Move top-level settings into the text config. Transformers ignores them, though some releases save a copy."""
-    inner = loaded(outer[name], modern)
+    inner = loaded(outer[name], is_v5)
     if not any(outer.get(key) for key in KEYS):
         return outer | {name: inner}
     if any(isinstance(inner.get(key), dict) for key in NESTED):
         moved = {key: outer.pop(key) for key in KEYS if key in outer}
-        return outer | {name: loaded(moved | inner, modern)}
+        return outer | {name: loaded(moved | inner, is_v5)}
     theta, scaling, parameters = _read(outer)
     above, below = scaling or parameters or {}, inner.get(SCALING) or inner.get(PARAMETERS) or {}
     below = below.get(FULL) or {} if by_layer_type(below) else below
     theta, own_theta = above.get(THETA) or theta or (parameters or {}).get(THETA), below.get(THETA) or inner.get(THETA)
     moved = {THETA: theta} if theta and not own_theta else {}
     if kind_of(above) not in UNSCALED and kind_of(below) in UNSCALED:
-        moved[SCALING] = _rescaled(inner.get(SCALING) or {}, above, modern)
+        moved[SCALING] = _rescaled(inner.get(SCALING) or {}, above, is_v5)
     elif kind_of(above) not in UNSCALED and (kind_of(above), above.get("factor")) != (
         kind_of(below),
         below.get("factor"),
     ):
-        say(f"the config has the rotary scaling {above} at its top, and {below} in {name}, which is used.")
+        _say_inner_wins(f"the rotary scaling {above}", below, name)
     if theta and own_theta and theta != own_theta:
-        say(f"the config has rope_theta {theta!r} at its top, and {own_theta!r} in {name}, which is used.")
+        _say_inner_wins(f"rope_theta {theta!r}", own_theta, name)
     if moved:
         notices.repaired(
             "config_keys", f"transformers ignores {moved} at the top of the config, so it was moved to {name}."
         )
-        outer, inner = {key: value for key, value in outer.items() if key not in KEYS}, loaded(inner | moved, modern)
+        outer, inner = {key: value for key, value in outer.items() if key not in KEYS}, loaded(inner | moved, is_v5)
     return outer | {name: inner}

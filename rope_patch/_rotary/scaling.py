@@ -24,7 +24,7 @@ def check_length(length: object) -> None:
 
 @dataclass(frozen=True)
 class Scaling:
-    """`parameters` is spelled as the ``rope_parameters`` of transformers 5; `limit` is ``max_position_embeddings``."""
+    """`parameters` has the format of transformers 5's ``rope_parameters``. `limit` is ``max_position_embeddings``."""
 
     parameters: Mapping[str, Any]
     limit: int
@@ -58,12 +58,13 @@ class Scaling:
 
     @property
     def covered_length(self) -> int:
-        # Model cards tell people to add these three without raising max_position_embeddings.
+        # Model cards tell people to add these scalings without raising max_position_embeddings.
         stretches = self.kind in ("linear", "dynamic", "yarn")
         return max(self.limit, round(self.factor * self.trained_length) if stretches else 0)
 
     @property
     def follows_length(self) -> bool:
+        """Whether the frequencies depend on the sequence length."""
         return self.kind in ("dynamic", "longrope")
 
     def regime(self, length: int) -> int | None:

@@ -19,7 +19,7 @@ def text_config(config: Any) -> Any:
 
 
 def read_scaling(config: Any) -> Scaling:
-    """The text model's settings. Where they differ by layer type, those of the layers that see the whole context."""
+    """Read the text model's rotary settings. If they differ by layer type, read the full-attention layers'."""
     config = text_config(config)
     if has_rope_parameters(type(config)):
         parameters = config.rope_parameters
@@ -65,7 +65,7 @@ def write_scaling(config: Any, scaling: Scaling) -> None:
 
 
 def frequencies(config: Any, scaling: Scaling, length: int | None = None) -> tuple[torch.Tensor, float]:
-    """`inv_freq` and the attention factor for sequences of this length, from transformers' own functions."""
+    """Compute `inv_freq` and the attention factor for this sequence length, with transformers' own functions."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     if "rope_theta" not in scaling.parameters:
@@ -79,7 +79,7 @@ def frequencies(config: Any, scaling: Scaling, length: int | None = None) -> tup
         known = ", ".join(sorted({"default", *ROPE_INIT_FUNCTIONS}))
         raise RopePatchError(f"The config's 'rope_type' asks for scaling of type {scaling.kind!r}. Known: {known}.")
     probe = copy.copy(text_config(config))
-    vars(probe)["rope_parameters"] = None  # or it would stay one dict for each type of layer
+    vars(probe)["rope_parameters"] = None  # otherwise the settings would stay nested by layer type
     write_scaling(probe, scaling)
     if scaling.kind in ("yarn", "longrope"):
         # Some 4.x releases ignore the factor and take this ratio.

@@ -23,6 +23,7 @@ UNSCALED = (None, "default", "mrope")
 
 
 def kind_of(settings: Mapping[str, Any] | None) -> str | None:
+    """Return the scaling's type, from ``rope_type`` or from the older key ``type``."""
     return settings.get("rope_type") or settings.get("type") if settings else None
 
 
@@ -31,7 +32,7 @@ def rope_type_for(kind: str | None) -> str | None:
 
 
 def by_layer_type(settings: Any) -> bool:
-    """Whether these are several sets of settings, one for each type of layer."""
+    """Whether the settings are nested, with one dict for each layer type."""
     return isinstance(settings, Mapping) and any(isinstance(value, Mapping) for value in settings.values())
 
 
@@ -70,15 +71,15 @@ def value_of(key: str, typed: Any) -> Any:
     return value
 
 
-def tidied(name: str, typed: Any, complete: bool = True) -> dict[str, Any] | None:
-    """Normalise the value of ``rope_scaling`` or ``rope_parameters``. Unless `complete`, its type may follow later."""
+def normalise(name: str, typed: Any, complete: bool = True) -> dict[str, Any] | None:
+    """Normalise a ``rope_scaling`` or ``rope_parameters`` dict. If it is not `complete`, its type may be set later."""
     if not typed:
         return None
     if not isinstance(typed, Mapping):
         raise _refusal(name, "a dict such as {'rope_type': 'yarn', 'factor': 4.0}", typed)
     if by_layer_type(typed):
         return {
-            key: tidied(name, layer, complete) if layer and isinstance(layer, Mapping) else layer
+            key: normalise(name, layer, complete) if layer and isinstance(layer, Mapping) else layer
             for key, layer in typed.items()
         }
     settings = with_known_keys(typed, (*_NUMBERS, *_FLAGS, *_TYPES))
@@ -129,7 +130,7 @@ def _number(key: str, typed: Any) -> Any:
 
 
 def _say_read_as(key: str, typed: Any, value: Any) -> None:
-    say(f"the config's {key} {typed!r:.80} is read as {value!r:.80}. Without the plugin it may not be.")
+    say(f"the config's {key} {typed!r:.80} is read as {value!r:.80}. Correct it, since other tools may not accept it.")
 
 
 def _refusal(key: str, wanted: str, typed: Any) -> RopePatchError:

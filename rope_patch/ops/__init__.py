@@ -1,7 +1,7 @@
 """Differentiable rotary operations. They never change their inputs, and they check every size before a launch.
 
-q and k are ``[batch, seq, heads, head_dim]`` at any strides. cos and sin are ``[batch or 1, seq, rotary_dim]`` as
-transformers makes them for Llama: the angles, then the same angles again.
+q and k are ``[batch, seq, heads, head_dim]`` with any strides. cos and sin are ``[batch or 1, seq, rotary_dim]`` in
+the layout that transformers uses for Llama, where the second half of the last axis repeats the first.
 """
 
 import torch
@@ -22,11 +22,11 @@ def rope(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Rotate the first `rotary_dim` channels of each head, by default all of them.
 
-    Channel ``i`` turns with channel ``i + rotary_dim / 2``; with `interleaved`, ``2i`` turns with ``2i + 1``.
+    Channel ``i`` is paired with channel ``i + rotary_dim / 2``. With `interleaved`, ``2i`` is paired with ``2i + 1``.
     """
     _checks.rotation(q, k, cos, sin, rotary_dim)
     _checks.table_precision(q, cos)
-    by_kernel = _dispatch.kernels_serve(cos, sin, q, k)
+    by_kernel = _dispatch.can_use_kernels(cos, sin, q, k)
     return _dispatch.run(_reference.rope, by_kernel, q, k, cos, sin, False, interleaved)
 
 
@@ -46,7 +46,7 @@ def qk_norm_rope(
     _checks.rotation(q, k, cos, sin, rotary_dim)
     _checks.table_precision(q, cos)
     _checks.norm(q, q_weight, k_weight, eps)
-    by_kernel = _dispatch.kernels_serve(cos, sin, q, k, q_weight, k_weight)
+    by_kernel = _dispatch.can_use_kernels(cos, sin, q, k, q_weight, k_weight)
     return _dispatch.run(
         _reference.qk_norm_rope, by_kernel, q, k, q_weight, k_weight, cos, sin, float(eps), float(weight_offset), False
     )
@@ -66,12 +66,13 @@ def mla_rope(
     Args:
         q: ``[batch, seq, heads, nope_dim + rope_dim]``. Its last `rope_dim` channels rotate.
         kv: ``[batch, seq, heads, nope_dim + v_dim]``. The value returned is a view of it.
-        k_rope: ``[batch, seq, 1, rope_dim]``, the key that is rotated once and joined to every head's.
+        k_rope: ``[batch, seq, 1, rope_dim]``, the shared key, which is rotated once and appended to every head's key.
         cos: ``[batch or 1, seq, rope_dim]``.
         sin: The same shape.
-        interleaved: Whether the rotary channels come as pairs. They leave as halves either way, as in DeepSeek-V3.
+        interleaved: Whether the input's rotary channels are interleaved pairs. The output always has them as two
+            halves, as in DeepSeek-V3.
     """
     _checks.latent(q, kv, k_rope, cos, sin)
     _checks.table_precision(q, cos)
-    by_kernel = _dispatch.kernels_serve(cos, sin, q, kv, k_rope)
+    by_kernel = _dispatch.can_use_kernels(cos, sin, q, kv, k_rope)
     return _dispatch.run(_reference.mla_rope, by_kernel, q, kv, k_rope, cos, sin, interleaved)

@@ -1,4 +1,4 @@
-"""The kernels as differentiable functions."""
+"""Autograd functions for the Triton kernels. The public functions have the same signatures as in `_reference`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -58,9 +58,9 @@ class _Rope(torch.autograd.Function):
         heads_first, interleaved = ctx.options
         grads = _by_kernel(rotary.rotate, q_grad, k_grad, cos, sin, heads_first, interleaved, True)
         if grads is None:
-            # The map is linear, so any input gives its gradient.
-            anywhere = (torch.zeros_like(q_grad), torch.zeros_like(k_grad))
-            grads = _by_pytorch(_reference.rope, anywhere, (cos, sin, *ctx.options), (q_grad, k_grad))
+            # The rotation is linear, so its gradient does not depend on the inputs, which were not saved.
+            zeros = (torch.zeros_like(q_grad), torch.zeros_like(k_grad))
+            grads = _by_pytorch(_reference.rope, zeros, (cos, sin, *ctx.options), (q_grad, k_grad))
         return *grads, None, None, None, None
 
 
@@ -100,13 +100,14 @@ class _LatentRope(torch.autograd.Function):
         rest = (*ctx.saved_tensors, ctx.interleaved)
         grads = _by_kernel(latent.backward, *incoming, *rest)
         if grads is None:
-            anywhere = [incoming[0].new_zeros(shape) for shape in ctx.shapes]
-            grads = _by_pytorch(_reference.mla_rope, anywhere, rest, incoming)
+            zeros = [incoming[0].new_zeros(shape) for shape in ctx.shapes]
+            grads = _by_pytorch(_reference.mla_rope, zeros, rest, incoming)
         return *grads, None, None, None
 
 
 def _by_kernel(kernel: Callable[..., Gradients], *arguments: Any) -> Gradients | None:
-    # Grad mode is on in a backward pass that will be differentiated in turn, which a kernel's result cannot be.
+    """Run a backward kernel, or return None if the PyTorch version must be used."""
+    # Grad mode is on under `create_graph=True`, and the kernels have no second derivative.
     if not torch.is_grad_enabled():
         try:
             return kernel(*arguments)
@@ -118,8 +119,9 @@ def _by_kernel(kernel: Callable[..., Gradients], *arguments: Any) -> Gradients |
 def _by_pytorch(
     reference: Callable[..., Any], inputs: Sequence[torch.Tensor], rest: Sequence[Any], incoming: Sequence[Any]
 ) -> Gradients:
-    again = torch.is_grad_enabled()
+    """Compute the gradients by running the reference function again under autograd."""
+    create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        # Aliases, so that a tensor passed twice gets each of its gradients once.
+        # Use aliases, so that a tensor passed twice gets each of its gradients once.
         inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
-        return torch.autograd.grad(reference(*inputs, *rest), inputs, incoming, create_graph=again)
+        return torch.autograd.grad(reference(*inputs, *rest), inputs, incoming, create_graph=create_graph)

@@ -1,4 +1,4 @@
-"""What must hold before a kernel may read its inputs. Only metadata is looked at, so nothing waits for the GPU."""
+"""Validates shapes, dtypes and devices before a kernel is launched. No values are read, so there is no host sync."""
 
 import torch
 
@@ -16,6 +16,7 @@ def rotation(
     heads_first: bool = False,
     widening: int = 1,
 ) -> None:
+    """Validate the inputs of RoPE. `widening` is 2 if cos and sin hold each angle once instead of twice."""
     batch, seq, head_dim = _same_tokens(q, k, "k", heads_first)
     if k.shape[3] != head_dim:
         raise RopePatchError(f"q has heads of {head_dim} channels but k has heads of {k.shape[3]}. They must be equal.")
@@ -61,7 +62,7 @@ def latent(q: torch.Tensor, kv: torch.Tensor, k_rope: torch.Tensor, cos: torch.T
         )
     if kv.shape[3] < head_dim - rotary:
         raise RopePatchError(
-            f"kv has {kv.shape[3]} channels a head, fewer than the {head_dim - rotary} of q that do not rotate. "
+            f"kv has {kv.shape[3]} channels per head, fewer than the {head_dim - rotary} of q that do not rotate. "
             "Pass each head's key and value side by side."
         )
     hint = " A table cached for another length or rotary_percent is the likely cause."
@@ -96,7 +97,7 @@ def _table(q: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, batch: int, se
     if shape[1] != seq:
         raise RopePatchError(
             f"cos and sin have {shape[1]} positions, but the sequence has {seq} tokens. Build the table from these "
-            f"tokens' position ids, one row a token.{hint}"
+            f"tokens' position ids, one row per token.{hint}"
         )
     if shape[0] != batch and shape[0] != 1:
         raise RopePatchError(

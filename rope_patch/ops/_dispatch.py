@@ -1,4 +1,4 @@
-"""Sends checked inputs to a kernel or to PyTorch."""
+"""Dispatches validated inputs to a Triton kernel or to its PyTorch equivalent."""
 
 import functools
 import importlib
@@ -15,11 +15,11 @@ Result = TypeVar("Result")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
-def kernels_serve(cos: torch.Tensor, sin: torch.Tensor, *tensors: torch.Tensor) -> bool:
+def can_use_kernels(cos: torch.Tensor, sin: torch.Tensor, *tensors: torch.Tensor) -> bool:
     """Whether a kernel can take this call.
 
-    Tracers get the PyTorch maths, which Inductor fuses with adjacent operations. So do tensor subclasses such as
-    DTensor, float64, and tables that are being trained.
+    Tracers get the PyTorch version, which Inductor fuses with adjacent operations. So do tensor subclasses such as
+    DTensor, float64 inputs, and cos and sin tables that require gradients.
     """
     if torch.compiler.is_compiling() or not availability.use_triton(cos) or cos.requires_grad or sin.requires_grad:
         return False
@@ -34,7 +34,7 @@ def are_plain(*tensors: torch.Tensor) -> bool:
 
 
 def run(reference: Callable[..., Result], by_kernel: bool, *arguments: Any) -> Result:
-    """Call a function of `_reference`, or else the kernel that has its name and signature."""
+    """Call a function of `_reference` or, with `by_kernel`, the function of the same name in `_autograd`."""
     if by_kernel:
         try:
             return getattr(_autograd(), reference.__name__)(*arguments)
@@ -58,7 +58,7 @@ def promoted(q: torch.Tensor, k: torch.Tensor, *factors: torch.Tensor) -> tuple[
     others = [tensor.dtype for tensor in (k, *factors) if tensor.dtype != dtype]
     if not others:
         return q, k
-    # Under autocast, transformers widens to the fp32 table only for attention to round the result straight back.
+    # Under autocast, transformers promotes to the table's fp32 and attention casts straight back, so skip both.
     kind = q.device.type
     if k.dtype == dtype and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == dtype:
         return q, k

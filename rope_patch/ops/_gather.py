@@ -1,4 +1,4 @@
-"""Takes tokens out of a flattened batch, and puts them back."""
+"""Gathers and scatters the tokens of a flattened batch, with fast and deterministic backward passes."""
 
 from typing import Any
 
@@ -13,17 +13,17 @@ def unpad(rows: Tensor, indices: Tensor | None) -> Tensor:
     return rows if indices is None else _Unpad.apply(rows, indices.to(rows.device))
 
 
-def pad(rows: Tensor, indices: Tensor | None, count: int, beneath: Tensor | None = None) -> Tensor:
-    """Spread ``rows`` over ``count`` tokens. The rest get zeros, or keep their values in ``beneath``."""
+def pad(rows: Tensor, indices: Tensor | None, count: int, into: Tensor | None = None) -> Tensor:
+    """Scatter ``rows`` to ``indices`` among ``count`` tokens. The others are zeros, or keep their value in ``into``."""
     if indices is None:
         return rows
-    whole = rows.new_zeros(count, *rows.shape[1:]) if beneath is None else beneath
+    whole = rows.new_zeros(count, *rows.shape[1:]) if into is None else into
     # Unlike index_copy_, this does not keep `rows` alive for the backward pass.
     return whole.index_put_((indices.to(rows.device),), rows)
 
 
 class _Unpad(torch.autograd.Function):
-    """Its gradient needs neither a sort nor atomic adds."""
+    """A gather whose indices are unique, so that its backward pass needs neither a sort nor atomic adds."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, indices: Tensor) -> Tensor:
@@ -40,8 +40,8 @@ class Repeat:
     """``rows[indices]``, for indices with repeats. One kernel sums the gradient, in fp32 and without atomics."""
 
     def __init__(self, indices: Tensor, count: int, device: torch.device) -> None:
-        """From host indices into ``count`` rows. An index of -1 gets any row, and passes no gradient back."""
-        # NumPy's stable sort is quick on these long rising runs.
+        """`indices` is a CPU tensor that indexes ``count`` rows. An index of -1 gets row 0, and no gradient."""
+        # NumPy's stable sort is fast here, because the indices consist of long ascending runs.
         order = indices.numpy().argsort(kind="stable")
         offsets = indices.numpy()[order].searchsorted(np.arange(count))
         parts = indices.numpy().clip(min=0), order[offsets[0] :], offsets - offsets[0]

@@ -1,4 +1,4 @@
-"""PyTorch's variable-length attention: whether it can be used, and the call."""
+"""Calls PyTorch's variable-length attention kernel, and states the hardware and shapes that it supports."""
 
 import contextlib
 import importlib
@@ -21,46 +21,46 @@ _MODULE = "torch.nn.attention.varlen"
 _MOST_SEGMENTS = 65535
 # Its backward pass has a buffer with this many spare rows for each segment, and indexes it in 32 bits.
 _SPARE_ROWS, _MOST_ELEMENTS = 128, 2**31 - 1
-# Flash attention takes a window wider than the keys for none. Given none, torch 2.14 would leave it for cuDNN on
-# Hopper, which plans anew for each number of tokens.
+# The window for bidirectional attention. Flash attention treats a window wider than the keys as unlimited. With no
+# window at all, torch 2.14 picks cuDNN on Hopper, which builds a new execution plan for every token count.
 BOTH_WAYS = (2**30, 2**30)
 
-# A segment at which a call begins or ends, and its first query and key.
-Cut = tuple[int, int, int]
+# A boundary between two kernel calls: the index of a segment, and the indices of its first query and first key.
+Split = tuple[int, int, int]
 
 
 class VarlenMetadata:
-    """Which queries attend to which keys, on the device."""
+    """The query and key segments of one attention call. Query segment i attends to key segment i."""
 
-    def __init__(self, queries: Segments, keys: Segments | None = None, cuts: list[Cut] | None = None) -> None:
+    def __init__(self, queries: Segments, keys: Segments | None = None, splits: list[Split] | None = None) -> None:
         self.queries = queries
         self.keys = queries if keys is None else keys
-        # None where one call takes it all.
-        self.cuts = cuts
-        # For keys that several segments share, in place of their indices.
+        # Where to split a batch that is too large for one kernel call, or None.
+        self.splits = splits
+        # If several segments share keys, this gathers them instead of `keys.indices`.
         self.repeat: Repeat | None = None
 
     @classmethod
     def of(
         cls, queries: Segments, keys: Segments, heads: int, head_dim: int, device: torch.device
     ) -> "VarlenMetadata | None":
-        """From segments on the host, in as many calls as the kernel needs. None if one segment is too much for it."""
-        cuts = None
+        """Move host segments to the device and plan the kernel calls. Return None if a single segment is too long."""
+        splits = None
         if not one_call_takes(int(queries.cu_seqlens[-1]), len(queries.cu_seqlens) - 1, heads, head_dim):
             if not one_call_takes(queries.max_seqlen, 1, heads, head_dim):
                 return None
             edges = list(
                 zip(range(len(keys.cu_seqlens)), queries.cu_seqlens.tolist(), keys.cu_seqlens.tolist(), strict=True)
             )
-            cuts = [edges[0]]
+            splits = [edges[0]]
             for start, end in pairwise(edges):
-                if not one_call_takes(end[1] - cuts[-1][1], end[0] - cuts[-1][0], heads, head_dim):
-                    cuts.append(start)
-            cuts.append(edges[-1])
-        return cls(queries.to(device), None if keys is queries else keys.to(device), cuts)
+                if not one_call_takes(end[1] - splits[-1][1], end[0] - splits[-1][0], heads, head_dim):
+                    splits.append(start)
+            splits.append(edges[-1])
+        return cls(queries.to(device), None if keys is queries else keys.to(device), splits)
 
 
-_kernel = SimpleNamespace(module=None, asks_for_grouping=False, may_choose_cudnn=False)
+_kernel = SimpleNamespace(module=None, takes_enable_gqa=False, may_choose_cudnn=False)
 
 
 def find_kernel() -> bool:
@@ -68,7 +68,7 @@ def find_kernel() -> bool:
     _kernel.module = importlib.import_module(_MODULE) if importlib.util.find_spec(_MODULE) else None
     parameters = inspect.signature(_kernel.module.varlen_attn).parameters if _kernel.module else ()
     # Releases without this argument always accept grouped heads.
-    _kernel.asks_for_grouping = "enable_gqa" in parameters
+    _kernel.takes_enable_gqa = "enable_gqa" in parameters
     # After 2.14, PyTorch sends causal calls to cuDNN too, unless `sdpa_kernel` says otherwise.
     _kernel.may_choose_cudnn = versions.imported_too_new("torch") is not None
     return "window_size" in parameters and "scale" in parameters
@@ -81,8 +81,8 @@ def attend(
     """Takes ``[batch, heads, seq, dim]`` and returns ``[batch, seq, heads, dim]``, like transformers' functions.
 
     Args:
-        window: How many tokens back and ahead each one sees; -1 is all of them.
-        row_ends: Right padding, which under sdpa attends to its row, and which a loss may count.
+        window: How many earlier and later tokens each query attends to, where -1 means all of them.
+        row_ends: The right-padding tokens. Under sdpa they attend to their row, and a loss may count them.
     """
     batch, heads, length, head = query.shape
     dtype, width = compute_dtype(query.device, query.dtype), value.shape[-1]
@@ -95,26 +95,25 @@ def attend(
     if width < head:
         # Latent attention has narrower values than keys. Zero channels in give zero channels out.
         value = torch.nn.functional.pad(value, (0, head - width))
-    options = {"scale": scale, **({"enable_gqa": heads != key.shape[1]} if _kernel.asks_for_grouping else {})}
+    options = {"scale": scale, **({"enable_gqa": heads != key.shape[1]} if _kernel.takes_enable_gqa else {})}
 
-    def run(part: VarlenMetadata, window: tuple[int, int], beneath: Tensor | None) -> Tensor:
+    def run(part: VarlenMetadata, window: tuple[int, int], into: Tensor | None) -> Tensor:
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if _kernel.may_choose_cudnn else contextlib.nullcontext():
             output = _call(unpad(query, part.queries.indices), key, value, part, window_size=window, **options)
-        return pad(output[..., :width] if width < head else output, part.queries.indices, batch * length, beneath)
+        return pad(output[..., :width] if width < head else output, part.queries.indices, batch * length, into)
 
-    return run(metadata, window, None if row_ends is None else run(row_ends, BOTH_WAYS, None)).unflatten(
-        0, (batch, length)
-    )
+    at_padding = None if row_ends is None else run(row_ends, BOTH_WAYS, None)
+    return run(metadata, window, at_padding).unflatten(0, (batch, length))
 
 
 def _call(query: Tensor, key: Tensor, value: Tensor, metadata: VarlenMetadata, **options: Any) -> Tensor:
     cu_q, cu_k = (side.cu_seqlens.to(query.device) for side in (metadata.queries, metadata.keys))
-    # Told that every segment is one token, the kernel switches to a layout meant for decoding.
+    # With a maximum length of 1, the kernel switches to a layout meant for decoding.
     longest = [max(side.max_seqlen, 2) for side in (metadata.queries, metadata.keys)]
-    if metadata.cuts is None:
+    if metadata.splits is None:
         return _kernel.module.varlen_attn(query, key, value, cu_q, cu_k, *longest, **options)
     outputs = []
-    for (first, q_start, k_start), (last, q_end, k_end) in pairwise(metadata.cuts):
+    for (first, q_start, k_start), (last, q_end, k_end) in pairwise(metadata.splits):
         states = query[q_start:q_end], key[k_start:k_end], value[k_start:k_end]
         cu_seqlens = cu_q[first : last + 1] - q_start, cu_k[first : last + 1] - k_start
         outputs.append(_kernel.module.varlen_attn(*states, *cu_seqlens, *longest, **options))
@@ -122,6 +121,7 @@ def _call(query: Tensor, key: Tensor, value: Tensor, metadata: VarlenMetadata, *
 
 
 def one_call_takes(tokens: int, segments: int, heads: int, head_dim: int) -> bool:
+    """Whether a batch of this size fits the kernel's launch grid and its 32-bit indices."""
     rounded_dim = head_dim + -head_dim % (32 if head_dim <= 128 else 64)
     return segments <= _MOST_SEGMENTS and (tokens + _SPARE_ROWS * segments) * heads * rounded_dim <= _MOST_ELEMENTS
 
@@ -133,6 +133,7 @@ def compute_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
 
 
 def hardware_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Return why the kernel cannot run here, as words that complete "sdpa is kept ...", or None if it can."""
     if device.type != "cuda" or torch.version.hip is not None:
         return "off NVIDIA GPUs"
     if torch.cuda.get_device_capability(device)[0] < 8:
@@ -152,6 +153,6 @@ def head_obstacle(head_dim: int, value_dim: int) -> str | None:
 
 
 def pays_for_padding(rows: int, length: int, right_padded: bool) -> bool:
-    """In a smaller batch, gathering the unpadded tokens and putting them back takes longer than the dense mask does."""
+    """Whether varlen attention is faster than a dense mask. In small batches, the gather and scatter cost too much."""
     # Right padding takes a second call.
     return length >= (4096 if right_padded else 2048) and rows * length >= 16384

@@ -12,7 +12,7 @@ from rope_patch.testing import _processors as tokens
 
 
 class _Tiny(NamedTuple):
-    """What a family's tiny config has besides the settings that all share."""
+    """One family's additions to the shared tiny settings: for RoPE, the text config and the vision config."""
 
     rope: dict[str, Any]
     text: dict[str, Any]
@@ -80,13 +80,13 @@ _AUDIO_TOWER = {
 
 
 def tiny_model(family: str, *, seed: int = 0, attention: str = "sdpa", text_only: bool = False, **config: Any) -> Any:
-    """A random fp32 model in eval mode, whose logits move clearly when a position is wrong.
+    """Build a tiny random fp32 model in eval mode, whose logits change clearly when a position is wrong.
 
     Args:
         family: A built-in family, such as ``"llama"`` or ``"qwen3_vl"``.
         seed: Fixes the weights. The global random state is left alone.
         attention: The `attn_implementation`.
-        text_only: For the Qwen3.5 and Qwen4 families, build the causal language model without its tower.
+        text_only: For the Qwen3.5 and Qwen4 families, build the causal language model without its vision tower.
         **config: Overrides for the text config. ``rope_parameters`` is accepted on every transformers release.
     """
     row, text = family_named(family), _text_settings(family, config)
@@ -149,6 +149,6 @@ def _multimodal_config(family: str, text: dict[str, Any]) -> Any:
         return transformers.AutoConfig.for_model(family, **settings)
     settings.update(zip(AUDIO_KEYS, (tokens.AUDIO, tokens.AUDIO_START, tokens.AUDIO_END), strict=True))
     settings.update(audio_config={**_AUDIO_TOWER, "output_dim": width})
-    # The processors' own rates.
+    # These rates match the defaults of the two Omni processors.
     settings.update(position_id_per_seconds=13 if row.media.audio.fractional else 25)
     return getattr(transformers, row.class_name("{}ThinkerConfig"))(**settings)

@@ -18,24 +18,24 @@ _ROLES = ("user", "assistant", "system")
 PAD, TURN_START, EOS, VISION_START, VISION_END, IMAGE, VIDEO = range(256, 256 + len(_SPECIAL_TOKENS))
 VOCAB_SIZE = 256 + len(_SPECIAL_TOKENS) + len(_ROLES)
 MEL_BINS = 16
-# The same tokens as GLM and Cohere spell them, since their processors write some out.
+# The same tokens as GLM and Cohere spell them, since their processors hard-code some of them.
 _GLM_SPELLING = {
     "<|vision_start|>": "<|begin_of_image|>", "<|vision_end|>": "<|end_of_image|>",
     "<|image_pad|>": "<|image|>", "<|video_pad|>": "<|video|>",
 }  # fmt: skip
 _COHERE_SPELLING = {token: token.upper() for token in _GLM_SPELLING}
-# These follow the roles, in the families that have them.
+# In the families that have these tokens, their ids come after the role tokens.
 _VIDEO_MARKERS = ("<|begin_of_video|>", "<|end_of_video|>")
 _AUDIO_TOKENS = ("<|audio_start|>", "<|audio_end|>", "<|audio_pad|>")
 VIDEO_START, VIDEO_END = range(VOCAB_SIZE, VOCAB_SIZE + 2)
 AUDIO_START, AUDIO_END, AUDIO = range(VOCAB_SIZE, VOCAB_SIZE + 3)
-# What the Omni processors ask their tokenizer for.
+# The attributes that the Omni processors read from their tokenizer.
 _OMNI_NAMES = {
     "image_token": "<|image_pad|>", "video_token": "<|video_pad|>", "audio_token": "<|audio_pad|>",
     "vision_bos_token": "<|vision_start|>", "vision_eos_token": "<|vision_end|>",
     "audio_bos_token": "<|audio_start|>", "audio_eos_token": "<|audio_end|>",
 }  # fmt: skip
-# Processors that have no image or video processor of their own name.
+# These processors use another family's image and video processor classes.
 _BORROWED = {
     "Qwen2_5_VL": ("Qwen2VL", "Qwen2VL"), "Qwen3VL": ("Qwen2VL", "Qwen3VL"),
     "Qwen2_5Omni": ("Qwen2VL", "Qwen2VL"), "Qwen3OmniMoe": ("Qwen2VL", "Qwen2VL"),

@@ -1,4 +1,4 @@
-"""One rule that makes almost any architecture tiny, and keeps each kind of layer that it has."""
+"""Shrinks almost any transformers config to a tiny one that still has each kind of layer."""
 
 import re
 from typing import Any
@@ -29,17 +29,11 @@ _SIZES = {
     r"(num_kv_shared_layers|num_nextn_predict_layers|num_mtp_layers|mtp_num_hidden_layers)": 0,
     r".*vocab_size(_\w+)?": 300,
 }
+# These get a size even where the default is None.
 _NEEDED = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "n_shared_experts")
 _DEPTHS = (
-    "num_hidden_layers",
-    "n_layer",
-    "n_layers",
-    "num_layers",
-    "decoder_layers",
-    "encoder_layers",
-    "depth",
-    "num_blocks",
-)
+    "num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers", "depth", "num_blocks",
+)  # fmt: skip
 
 
 def shrunk(config: Any, **changes: Any) -> Any:

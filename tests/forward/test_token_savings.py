@@ -210,7 +210,7 @@ def test_virtual_tokens(method):
 def test_outside_the_block_the_padding_is_stocks_and_generation_inside_it_is_too():
     model, batch = model_for("qwen3"), group(completions=(2, 2))
     expected, tokens = model(**batch).logits, model.generate(**batch, max_new_tokens=3, do_sample=False)
-    with pytest.raises(rope_patch.RopePatchError, match=r"call rope_patch.apply\(\) first"):
+    with pytest.raises(rope_patch.RopePatchError, match=r"Call rope_patch.apply\(\) first"):
         rope_patch.each_token_once()
     rope_patch.apply(strict=True)
     assert torch.equal(tokens_run(lambda: model.generate(**batch, max_new_tokens=3, do_sample=False))[0], tokens)

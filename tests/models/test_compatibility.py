@@ -72,7 +72,7 @@ def test_a_true_look_alike_is_repaired(look_alike):
             "vision_position_ids.max() + 1",
             "vision_position_ids.max() + 2",
             "multimodal_positions",
-            "places an image in a way",
+            "image positions in an unknown way",
         ),
         (
             "self.rope_deltas = rope_deltas\n        # Use",

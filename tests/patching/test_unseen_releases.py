@@ -86,7 +86,7 @@ def test_a_kernel_that_does_not_compile(broken, monkeypatch, triton_backend, cap
     stock = logits_and_gradients(model, batch)
     rope_patch.apply()
     assert_same(logits_and_gradients(model, batch), stock)
-    assert caplog.text.count("the PyTorch path takes over") == 1
+    assert caplog.text.count("RoPE runs in plain PyTorch") == 1
     assert rope_patch.status().backend.startswith("torch, because a Triton kernel could not be built")
     with count_launches() as launches, torch.no_grad():
         model(**batch)
@@ -106,4 +106,4 @@ def test_without_triton():
         ROPE_PATCH_BACKEND="triton",
     )
     assert "torch, because Triton is not installed" in done.stdout
-    assert "the PyTorch path takes over" in done.stderr
+    assert "RoPE runs in plain PyTorch" in done.stderr

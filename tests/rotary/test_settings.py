@@ -14,7 +14,7 @@ from transformers import AutoConfig
 import rope_patch
 from rope_patch import RopePatchError
 from rope_patch._rotary.settings import read_scaling, text_config
-from rope_patch._rotary.spelling import tidied
+from rope_patch._rotary.spelling import normalise
 from rope_patch.testing import tiny_model
 from tests.support.stack import families
 
@@ -292,4 +292,4 @@ def test_case_spaces_and_quotes_never_change_the_settings(data):
         return data.draw(spaces) + data.draw(case)(str(text)) + data.draw(spaces)
 
     clean = {**YARN, "factor": data.draw(st.floats(1, 1e3)), "mrope_interleaved": data.draw(st.booleans())}
-    assert tidied("rope_scaling", {mistyped(key): mistyped(value) for key, value in clean.items()}) == clean
+    assert normalise("rope_scaling", {mistyped(key): mistyped(value) for key, value in clean.items()}) == clean

@@ -16,7 +16,7 @@ from rope_patch._rotary import config_keys, embedding, sample_lengths
 
 _ALL_MODELS = "transformers.modeling_utils"
 
-# Each patch's name, the fact that a family must have to get it, its installer, and the patches that it requires.
+# Each row has a patch's name, the `Family` field that must be set for it, its installer, and the patches it requires.
 _FOR_EACH_FAMILY: tuple[tuple[str, str, Function | None, tuple[str, ...]], ...] = (
     ("rope", "attention", functions.install_text, ()),
     ("qk_norm_rope", "qk_norm", fusion.install, ()),
@@ -42,11 +42,11 @@ _FOR_EACH_FAMILY: tuple[tuple[str, str, Function | None, tuple[str, ...]], ...] 
 def patches(families: Collection[Family]) -> Iterator[Patch]:
     for family in families:
         given: set[str] = set()
-        for name, fact, install, requires in _FOR_EACH_FAMILY:
-            if getattr(family, fact) and given.issuperset(requires):
+        for name, field, install, requires in _FOR_EACH_FAMILY:
+            if getattr(family, field) and given.issuperset(requires):
                 given.add(name)
                 if install is not None and family.source == "user":
-                    install = partial(trial.on_trial, name, install)
+                    install = partial(trial.install_and_verify, name, install)
                 yield Patch(
                     name,
                     family.module,

@@ -1,4 +1,4 @@
-"""Hooks that send the convolution and the recurrence of gated delta rule layers to their backend."""
+"""Dispatches the convolution and recurrence of gated delta rule layers to a backend that separates packed samples."""
 
 from functools import partial
 from types import ModuleType
@@ -41,6 +41,8 @@ def _through_backend(method: str, kernel: Function) -> Function:
 
 
 def _passing_metadata_on(original: Function, receiver: Function) -> Function:
+    """Pass the attention metadata to `linear_attn`, in releases whose decoder layer drops keyword arguments."""
+
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
         metadata, mixer = kwargs.get(KEYWORD), getattr(layer, "linear_attn", None)
         if metadata is not None and mixer is not None and type(mixer).forward is receiver:
@@ -51,6 +53,8 @@ def _passing_metadata_on(original: Function, receiver: Function) -> Function:
 
 
 def _swapping_the_layers_kernels(original: Function) -> Function:
+    """Dispatch to the backend in releases that keep the kernels as attributes of the layer."""
+
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
         if (metadata := kwargs.pop(KEYWORD, None)) is not None:
             backend, convolution = metadata.linear_attention, layer.causal_conv1d_fn
@@ -65,11 +69,12 @@ def _swapping_the_layers_kernels(original: Function) -> Function:
 
 
 def _call_conv1d(conv1d: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    # The module is called, and not only read, because offloading fetches its weight in a hook.
+    # Call the module instead of reading its weight, because offloading loads the weight in a forward hook.
     return torch.nn.functional.silu(conv1d(x)[..., : x.shape[-1]])
 
 
 def install_padding(family: Family, module: ModuleType, ledger: Ledger) -> None:
+    """Mask the padding in a batch of one row too, which some releases skip."""
     name = "apply_mask_to_padding_states"
     states = require(module, name)(torch.ones(1, 2, 1), torch.tensor([[0, 1]])).flatten().tolist()
     if states == [0, 1]:

@@ -1,4 +1,4 @@
-"""TRL's trainers: each gets its rows' images and videos, and every copy of the model gets its scaling."""
+"""The table of patches to TRL's trainers: images and videos, token savings, and consistent RoPE scaling."""
 
 from collections.abc import Collection, Iterator
 from functools import partial
@@ -60,8 +60,8 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
     yield Patch("trainer_scaling", "peft.peft_model", scaling.install_adapters)
     yield Patch("trainer_scaling", "vllm.entrypoints.llm", vllm.install)
     yield Patch("trainer_scaling", "trl.generation.vllm_generation", vllm.install_for_any_trainer)
-    copiers = [(name, _MODULES[name]) for name in ("GRPO", "RLOO", "DPO", "KTO")] + [("KTO", _EXPERIMENTAL_KTO)]
-    for name, module in (*copiers, *(("OnlineDPO", module) for module in _ONLINE_DPO)):
+    with_reference = [(name, _MODULES[name]) for name in ("GRPO", "RLOO", "DPO", "KTO")] + [("KTO", _EXPERIMENTAL_KTO)]
+    for name, module in (*with_reference, *(("OnlineDPO", module) for module in _ONLINE_DPO)):
         yield Patch("trainer_scaling", module, partial(scaling.install_trainer, f"{name}Trainer"))
 
 

@@ -19,19 +19,19 @@ def install(name: str, module: ModuleType, ledger: Ledger) -> None:
     if (trainer := require(module, name)).__name__ != name:
         raise NotNeeded("Unsloth has its own copy of this trainer")
     if "audio" in inspect.getsource(module):
-        raise NotNeeded(f"this release's {name} knows of audio")
+        raise NotNeeded(f"this release's {name} handles audio itself")
     ledger.around(trainer, "__init__", partial(_refuse_audio, trainer))
 
 
 @contextlib.contextmanager
-def _refuse_audio(trls_class: type, trainer: Any, arguments: dict[str, Any]) -> Iterator[None]:
+def _refuse_audio(trl_class: type, trainer: Any, arguments: dict[str, Any]) -> Iterator[None]:
     # A subclass, a collator or a formatting function may load the audio by itself.
-    is_left_to_trl = type(trainer) is trls_class and not any(map(arguments.get, ("data_collator", "formatting_func")))
+    is_left_to_trl = type(trainer) is trl_class and not any(map(arguments.get, ("data_collator", "formatting_func")))
     takes_audio = hasattr(arguments.get("processing_class"), "audio_token") or hasattr(
         getattr(arguments.get("model"), "config", None), "audio_config"
     )
     if is_left_to_trl and takes_audio and (dataset := arguments.get("train_dataset")) is not None:
-        _look_at_first_row(trls_class.__name__, dataset)
+        _look_at_first_row(trl_class.__name__, dataset)
     yield
 
 
@@ -45,7 +45,7 @@ def _look_at_first_row(name: str, dataset: Any) -> None:
         notices.say_once(
             "audio_in_stream",
             f"this release's {name} does not pass audio to the model, and a streamed dataset is not searched for it. "
-            f"Does yours have audio? {advice}",
+            f"Without audio, you can ignore this. {advice}",
         )
         return
     first: rows.Row = next(iter(dataset), {})

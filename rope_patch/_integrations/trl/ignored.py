@@ -1,4 +1,7 @@
-"""RewardTrainer and OnlineDPOTrainer ignore most or all of a dataset's media. The user gets a notice, not a fix."""
+"""Hooks for the TRL trainers that take little or no media: Reward, OnlineDPO, GKD and GOLD.
+
+They warn about media that the trainer ignores, and mark sampled tokens as text in case one is an image placeholder.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -21,7 +24,7 @@ def install_reward(module: ModuleType, ledger: Ledger) -> None:
 def install_online_dpo(module: ModuleType, ledger: Ledger) -> None:
     trainer = require(module, "OnlineDPOTrainer")
     advice = (
-        "OnlineDPOTrainer takes one image a row, from a column named 'image', and leaves out this dataset's media. "
+        "OnlineDPOTrainer takes one image per row, from a column named 'image', and leaves out this dataset's media. "
         "Move them there, or use GRPOTrainer or RLOOTrainer."
     )
     ledger.around(trainer, "__init__", partial(_warn_of_ignored_media, advice, "image"))
@@ -39,6 +42,7 @@ def _warn_of_ignored_media(advice: str, column: str | None, trainer: Any, argume
 
 
 def _completions_as_text(trainer: Any, arguments: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """Record where the prompt ends, so that a placeholder in the completion is not taken for an image."""
     prompt_length = arguments["prompt_ids"].shape[1]
     if not arguments.get("vision_inputs"):  # TRL then truncates the prompt to fit
         prompt_length = min(prompt_length, max(trainer.max_length - arguments["completion_ids"].shape[1], 0))
@@ -50,7 +54,7 @@ def install_distillation(name: str, module: ModuleType, ledger: Ledger) -> None:
 
 
 def _labelled_tokens_as_text(trainer: Any, arguments: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
-    """On-policy, the student has written the labelled tokens, and may have sampled a placeholder."""
+    """Treat the labelled tokens as text: on-policy, the student generated them and may have sampled a placeholder."""
     labels = arguments["inputs"].get("labels")
     if labels is None or not getattr(trainer.model.config, "sub_configs", None):
         return contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""How many tokens each sample of a vision dataset has, from its text and the sizes of its images."""
+"""Counts the tokens of each sample in a vision dataset, from its text and the sizes of its images."""
 
 import io
 import os
@@ -11,7 +11,7 @@ from rope_patch._integrations.trl import rows, scan
 
 
 def measure(dataset: Any, collator: Any, name: str, processes: int | None) -> list[int]:
-    """`Dataset.map` brings the progress bar, the cache and the worker processes."""
+    """Return each sample's length. `Dataset.map` provides the progress bar, the cache and the worker processes."""
     plain = scan.is_plain_table(dataset)
     measured = (dataset.with_format("arrow") if plain else dataset).map(
         _measure_batch,
@@ -44,7 +44,7 @@ def _length(sample: rows.Row, collator: Any) -> int:
     from trl.data_utils import maybe_apply_chat_template
 
     processor, row = collator.processor, rows.gather_media(rows.as_read_by(collator, sample))
-    # Other processors add tokens around an image and between its tiles, so the sample is made to be measured.
+    # Other processors add tokens around an image and between its tiles, so collate the sample to measure it.
     if not is_patched(processor):
         return collator([sample])["input_ids"].shape[1]
     rendered = maybe_apply_chat_template(row, processor)
@@ -63,7 +63,7 @@ def _length(sample: rows.Row, collator: Any) -> int:
 
 
 def _size(image: Any) -> tuple[int, int] | None:
-    """Height and width from a picture's header, or None if there is none at hand."""
+    """Read an image's height and width from its header. Return None if it is not in memory or in a local file."""
     from PIL import Image
 
     if isinstance(image, Mapping):

@@ -1,4 +1,4 @@
-"""One scaling for a whole run. A trainer loads its other models from the checkpoint, which has the old one."""
+"""Gives the reference model the policy's RoPE scaling. TRL loads it from the checkpoint, which may lack the scaling."""
 
 import contextlib
 import copy
@@ -16,7 +16,7 @@ from rope_patch._rotary import length, settings
 
 
 def install(module: ModuleType, ledger: Ledger) -> None:
-    """Reaches every trainer, also where the scaling was set after the trainer was built."""
+    """Hook `Trainer` itself, to reach every trainer and any scaling that was set after the trainer was built."""
     for method in ("train", "evaluate"):
         ledger.around(require(module, "Trainer"), method, _align_before)
 
@@ -75,15 +75,15 @@ def _align_reference(trainer: Any) -> None:
         # DeepSeek's layers take their softmax scale from the factor when they are built.
         if same and not wanted.parameters.get("mscale_all_dim"):
             settings.write_scaling(other.config, wanted)
-            if hasattr(other.rotary_emb, "config"):  # Unsloth's has none, and its tables follow the model's
+            if hasattr(other.rotary_emb, "config"):  # Unsloth's has none, and reads the model's config
                 length.rebuild(other.rotary_emb, other.config)
-            message = f"the reference model was loaded without the policy's scaling, {wanted}. It now has it."
+            message = f"the reference model was loaded without the policy's scaling, {wanted}, so it was added."
             notices.repaired("reference_scaling", message)
         else:
             notices.say_once(
                 "other_reference",
                 f"the policy's scaling is {wanted} and the reference model's is {found}, so equal weights would not "
-                "give a KL of 0. If that is not meant, load the reference model with the policy's config.",
+                "give a KL of 0. If that is not intended, load the reference model with the policy's config.",
             )
 
 

@@ -1,4 +1,4 @@
-"""vLLM reads the checkpoint's config, so a scaling that was set after loading must be handed to it."""
+"""Passes the policy's RoPE scaling to vLLM, which reads the checkpoint's config and would miss a later change."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ from rope_patch._rotary.scaling import KEPT_KEYS, Scaling
 
 _SAVE_IT = "save the scaled model with save_pretrained, and load that folder in both the trainer and vLLM"
 
-# The trainer, or TRL's VLLMGeneration, that is being built. It has its model by the time that it starts vLLM.
+# The trainer, or TRL's VLLMGeneration, that is being built. Its `model` is set before it starts vLLM.
 _trainer: ContextVar[Any] = ContextVar("trainer", default=None)
 
 
@@ -29,7 +29,7 @@ def install(module: ModuleType, ledger: Ledger) -> None:
 
 
 def install_for_any_trainer(module: ModuleType, ledger: Ledger) -> None:
-    """Nearly all of the later trainers start vLLM through this class."""
+    """In recent TRL releases, nearly every trainer starts vLLM through `VLLMGeneration`."""
     require(generation := require(module, "VLLMGeneration"), "_init_vllm")
     ledger.around(generation, "_init_vllm", lambda owner, _: building(owner))
 
@@ -51,7 +51,7 @@ def _start_with_the_scaling(original: Function) -> Function:
         if policy is not None and str(kwargs.get("model")) == checkpoint_of(policy) and (yarn := unsaved_yarn(policy)):
             _refuse_other_mrope_frequencies(policy, yarn, _installed_release(), kwargs.get("video_pruning_rate"))
             kwargs["hf_overrides"] = {**_overrides(policy, yarn), **(kwargs.get("hf_overrides") or {})}
-            notices.repaired("vllm_scaling", f"vLLM would start without the policy's scaling, {yarn}. It now has it.")
+            notices.repaired("vllm_scaling", f"vLLM would start without the policy's scaling, {yarn}, so it was added.")
         original(self, *args, **kwargs)
 
     return init
@@ -62,19 +62,19 @@ def _installed_release() -> str | None:
 
 
 def _refuse_other_mrope_frequencies(policy: Any, yarn: Scaling, release: str | None, prunes_videos: Any) -> None:
-    """For M-RoPE, vLLM takes four times the trained length for YaRN's ramp, with the one exception below."""
+    """Refuse YaRN with M-RoPE where vLLM computes YaRN's ramp from four times the trained length."""
     is_fixed = release is not None and Version(release).release >= (0, 36) and not prunes_videos
     is_exception = is_fixed and policy.config.model_type.startswith(("qwen3_vl", "qwen3_5"))
     if "mrope_section" in yarn.parameters and not is_exception:
         raise RopePatchError(
-            "vLLM works out YaRN's frequencies for M-RoPE models in another way than transformers, so it would sample "
-            "from another policy than the one that is trained. Set use_vllm=False, or train without scaling. For "
+            "vLLM computes YaRN's frequencies for M-RoPE models differently from transformers, so it would sample "
+            "from a different policy than the one being trained. Set use_vllm=False, or train without scaling. For "
             "Qwen3-VL and Qwen3.5, you can also use vLLM 0.36 or later without video pruning."
         )
 
 
 def _path_to_text_config(policy: Any) -> list[str]:
-    """vLLM loads the checkpoint's whole config, even if the policy is only its text model."""
+    """Return the keys that lead to the text config. vLLM loads the whole config, even for a text-only policy."""
     config, path = saved_config(policy) or policy.config, []
     while name := next((name for name in merging.NESTED if hasattr(vars(config).get(name), "model_type")), None):
         config = getattr(config, name)
@@ -83,7 +83,7 @@ def _path_to_text_config(policy: Any) -> list[str]:
 
 
 def _overrides(policy: Any, yarn: Scaling) -> dict[str, Any]:
-    # vLLM may put these in place of the config's own, so they have to be whole, and cover every layer type.
+    # vLLM may replace the config's settings with these, so they must be complete and cover every layer type.
     text = settings.text_config(policy.config)
     by_layer_type = spelling.by_layer_type(getattr(text, "rope_parameters", None))
     parameters = json.dumps(text.rope_parameters if by_layer_type else dict(yarn.parameters))
@@ -96,7 +96,7 @@ def _overrides(policy: Any, yarn: Scaling) -> dict[str, Any]:
 
 
 def check(trainer: Any) -> None:
-    """Refuse an engine or a server that is seen to lack the policy's scaling."""
+    """Raise `RopePatchError` if the trainer's vLLM engine or server lacks the policy's scaling."""
     # The asynchronous trainers always use a server, and have no `use_vllm`.
     if not getattr(trainer, "use_vllm", hasattr(trainer, "vllm_client")) or not (yarn := unsaved_yarn(trainer.model)):
         return
@@ -135,8 +135,8 @@ def _check_server(client: Any, policy: Any, yarn: Scaling) -> None:
     kept = {key: yarn.parameters.get(key) for key in KEPT_KEYS if path}
     if found and Scaling.merged(yarn.limit, kept, found).parameters == yarn.parameters:
         return
-    way_out = f"Start it with --hf-overrides {shlex.quote(json.dumps(_overrides(policy, yarn)))}, or {_SAVE_IT}."
+    advice = f"Start it with --hf-overrides {shlex.quote(json.dumps(_overrides(policy, yarn)))}, or {_SAVE_IT}."
     if found or outermost.keys() & merging.KEYS or served.get("model") == checkpoint_of(policy):
-        raise RopePatchError(f"The vLLM server runs without the policy's scaling, {yarn}. {way_out}")
+        raise RopePatchError(f"The vLLM server runs without the policy's scaling, {yarn}. {advice}")
     message = f"rope_patch cannot see whether the vLLM server has the policy's scaling, {yarn}, which it needs."
-    notices.say_once("vllm_server", f"{message} {way_out}")
+    notices.say_once("vllm_server", f"{message} {advice}")

@@ -263,7 +263,7 @@ def test_nothing_sticks_to_the_model():
         (
             "get_rope_index",
             lambda self, input_ids, image_grid_thw, attention_mask: (input_ids.expand(3, -1, -1), 0),
-            "places an image in a way that is not known",
+            "image positions in an unknown way",
         ),
     ],
 )

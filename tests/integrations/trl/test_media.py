@@ -316,5 +316,5 @@ def test_trainers_that_leave_media_out_say_so(tmp_path, caplog):
     with caplog.at_level(logging.WARNING, "rope_patch"):
         online_dpo(datasets.Dataset.from_list([pair]), tmp_path)
         runs.trainer_for("Reward", scorer, tiny_processor("qwen3"), datasets.Dataset.from_list([pair]), tmp_path)
-    assert "OnlineDPOTrainer takes one image a row" in caplog.text
+    assert "OnlineDPOTrainer takes one image per row" in caplog.text
     assert "RewardTrainer leaves out the dataset's images" in caplog.text

@@ -168,7 +168,7 @@ def test_yarn_on_m_rope_is_refused_where_vllm_has_other_frequencies(family, rele
     overrides = {"text_config": {"rope_parameters": dict(model.config.text_config.rope_parameters)}}
     vllm.version = release
     vllm.server = {"hf_overrides": overrides, "multimodal_config": {"video_pruning_rate": pruning}}
-    refusal = pytest.raises(rope_patch.RopePatchError, match=r"M-RoPE models in another way.*use_vllm=False")
+    refusal = pytest.raises(rope_patch.RopePatchError, match=r"M-RoPE models differently.*use_vllm=False")
     with contextlib.nullcontext() if is_right else refusal:
         assert with_vllm(model, tmp_path, "server").use_vllm
 

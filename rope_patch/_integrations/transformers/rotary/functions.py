@@ -119,7 +119,7 @@ def _kernel_supports(
     """Whether a kernel supports this call. With `strict`, for built-in families, a mismatched table raises."""
     if q.ndim != 4 or k.ndim != 4 or cos.ndim != 3 or q.dtype != k.dtype or torch.jit.is_tracing():
         return False
-    if not strict and not _dispatch.kernels_serve(cos, sin, q, k):
+    if not strict and not _dispatch.can_use_kernels(cos, sin, q, k):
         return False
     try:
         check_fit(q, k, cos, sin, rotation, heads_first)
@@ -127,7 +127,7 @@ def _kernel_supports(
         if strict:
             raise
         return False
-    return not strict or _dispatch.kernels_serve(cos, sin, q, k)
+    return not strict or _dispatch.can_use_kernels(cos, sin, q, k)
 
 
 def check_fit(q: Any, k: Any, cos: Any, sin: Any, rotation: probes.Rotation | None, heads_first: bool) -> None:

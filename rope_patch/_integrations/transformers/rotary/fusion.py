@@ -167,10 +167,10 @@ class _Fusion:
 
     def _defer(self, layer: Any, cos: Tensor, sin: Tensor) -> Deferred | None:
         norms = self._norms.of(layer)
-        if norms is not None and _dispatch.kernels_serve(cos, sin, *norms[:2]):
+        if norms is not None and _dispatch.can_use_kernels(cos, sin, *norms[:2]):
             is_ours = getattr(self._module, TEXT) is self._site.ours or self._site.has_an_equivalent()
             return Deferred(self, *norms, cos) if is_ours else None
-        if _dispatch.kernels_serve(cos, sin):
+        if _dispatch.can_use_kernels(cos, sin):
             self._ledger.note("q and k norms that are hooked, wrapped or of another class run apart from the kernel")
         return None
 
