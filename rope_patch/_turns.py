@@ -120,25 +120,25 @@ def _turns(conversation: rows.Row) -> Iterator[dict[str, Any]]:
         if role == "assistant" and any(message["role"] == "user" for message in prompt):
             if any(rows.sources_in(completion, kind) for kind in ("image", "video")):
                 raise RopePatchError("a completion cannot hold an image or video. Move it to a user's message.")
-            media = {name: _shown_in(prompt, conversation, name) for name in rows.MEDIA_COLUMNS if name in conversation}
+            media = {key: _media_for(prompt, conversation, key) for key in rows.MEDIA_COLUMNS if key in conversation}
             yield {"prompt": prompt, "completion": completion, **media}
 
 
-def _shown_in(prompt: Sequence[rows.Row], conversation: rows.Row, column: str) -> Any:
+def _media_for(prompt: Sequence[rows.Row], conversation: rows.Row, column: str) -> Any:
     """Return the items of a media column that the prompt's placeholders refer to."""
     kind, value = column.rstrip("s"), conversation[column]
-    everywhere, so_far = (rows.sources_in(messages, kind) for messages in (conversation["messages"], prompt))
+    in_conversation, in_prompt = (rows.sources_in(messages, kind) for messages in (conversation["messages"], prompt))
     # Without placeholders, the media go into the first user message, which every prompt has.
-    if not everywhere or value is None or value == []:
+    if not in_conversation or value is None or value == []:
         return value
     # A list in a `video` column is one video's frames.
     is_list = isinstance(value, list) and column != "video"
-    given, empty = len(value) if is_list else 1, sum(source is None for source in everywhere)
-    if given not in (len(everywhere), empty):
+    given, empty = len(value) if is_list else 1, sum(source is None for source in in_conversation)
+    if given not in (len(in_conversation), empty):
         raise RopePatchError(
             f"the messages have {empty} {kind} placeholders, and {column!r} has {given} {kind}s. Give each placeholder "
             "one."
         )
     # The column either repeats what the messages hold, or fills the empty placeholders.
-    count = len(so_far) if given == len(everywhere) else sum(source is None for source in so_far)
+    count = len(in_prompt) if given == len(in_conversation) else sum(source is None for source in in_prompt)
     return value[:count] if is_list else value if count else None

@@ -14,7 +14,7 @@ _VARIABLE = "ROPE_PATCH_BACKEND"
 
 # Why Triton cannot be used in this process, once that is known.
 _unusable: str | None = None if importlib.util.find_spec("triton") else "Triton is not installed"
-_trials: list[None] = []
+_forced_torch: list[None] = []
 
 
 class KernelBuildError(Exception):
@@ -31,15 +31,15 @@ def requested() -> str:
 @contextlib.contextmanager
 def without_kernels() -> Iterator[None]:
     """Force the PyTorch backend, for rope_patch's own probes, which run on the CPU whatever the user requested."""
-    _trials.append(None)
+    _forced_torch.append(None)
     try:
         yield
     finally:
-        _trials.pop()
+        _forced_torch.pop()
 
 
 def use_triton(tensor: torch.Tensor) -> bool:
-    choice = "torch" if _trials else requested()
+    choice = "torch" if _forced_torch else requested()
     if choice == "torch" or (choice == "auto" and not tensor.is_cuda) or tensor.is_meta:
         return False
     if _unusable is not None:

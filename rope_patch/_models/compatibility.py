@@ -68,8 +68,8 @@ def _check_config(config: Any, rules: RopeIndexRules) -> None:
 
 def _check_forward(forward: source.Forward, rules: RopeIndexRules) -> None:
     writes = [node for node in forward.nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
-    once = sum(ast.unparse(node).startswith("position_ids") for node in writes) == 1
-    if not (once and forward.calls_to(COMPUTE_POSITIONS) and rules.forward_uses_rope_index_unchanged()):
+    is_set_once = sum(ast.unparse(node).startswith("position_ids") for node in writes) == 1
+    if not (is_set_once and forward.calls_to(COMPUTE_POSITIONS) and rules.forward_uses_rope_index_unchanged()):
         raise Unsupported(f"{forward.label} does not use the positions of get_rope_index as they are")
 
 

@@ -46,15 +46,16 @@ def of(model: torch.nn.Module) -> Coverage:
     part, adapter = adapters.find(model)
     builds_masks = adapter is not None and adapter.bidirectional is not None
     covered = [] if (packing := _packing(texts[0], builds_masks)) == _NOT_HANDLED else ["packed samples"]
-    joining = [_family_of(own) for own in backbones.around_the_layers(model) if hasattr(type(own), "get_rope_index")]
-    if any(family and _is_active("multimodal_positions", family) for family in joining):
+    modules = backbones.around_the_layers(model)
+    mrope_families = [_family_of(module) for module in modules if hasattr(type(module), "get_rope_index")]
+    if any(family and _is_active("multimodal_positions", family) for family in mrope_families):
         covered.append("the positions and placeholders of images and videos")
-    elif joining and "multimodal_positions" not in engine.settings.skip:
+    elif mrope_families and "multimodal_positions" not in engine.settings.skip:
         gaps.append("the positions of its images and videos are transformers' own, and are not checked")
     elif adapter is not None and adapters.is_patched(type(part)):
         covered.append("the placeholders and token types of images")
         gaps += _gaps_of(part, adapter)
-    elif not joining and _takes_media(outermost):
+    elif not mrope_families and _takes_media(outermost):
         gaps.append("its images and audio are left to transformers, so they are not packed, shared or checked")
     if any(family.rotary and _is_active("config_frequencies", family) for family in families):
         covered.append("rotary frequencies and long context")

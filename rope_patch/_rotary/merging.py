@@ -40,10 +40,11 @@ def loaded(given: Mapping[str, Any], is_v5: bool) -> Settings:
         if isinstance(found.get(name), dict):
             return _moved_to_text_config(found, name, is_v5)
     found.update({key: value_of(key, found[key]) for key in _RELATED_KEYS if isinstance(found.get(key), str)})
-    theta, scaling, parameters = _read(found)
+    theta, scaling, parameters = _read_keys(found)
     if by_layer_type(parameters) and not is_v5:
         say("transformers 4 ignores the config's rope_parameters, which differ by layer type. Use transformers 5.")
         parameters = None
+    # Reconcile a top-level rope_theta with the one inside the dicts.
     if theta is not None and not by_layer_type(scaling or parameters):
         if scaling:  # with rope_scaling, transformers uses the top-level theta
             scaling.update({THETA: theta} if (parameters or THETA in scaling) and not scaling.get(THETA) else {})
@@ -51,24 +52,27 @@ def loaded(given: Mapping[str, Any], is_v5: bool) -> Settings:
             parameters[THETA] = theta
         elif parameters and parameters[THETA] != theta:
             _say_inner_wins(f"rope_theta {theta!r}", parameters[THETA], PARAMETERS)
+    # With both dicts, rope_scaling is the scaling, and rope_parameters contributes theta and the M-RoPE layout.
     if parameters and scaling:
-        parameters = _rescaled(parameters, scaling, is_v5)
+        parameters = _with_new_scaling(parameters, scaling, is_v5)
         scaling = None
         del found[SCALING]  # some classes let even a None replace the parameters
     elif scaling:
         scaling = _with_rope_type(scaling, is_v5)
+    # A config that was saved by transformers 5 must be converted for transformers 4.
     if not is_v5 and (parameters or THETA in (scaling or ())):
-        older = for_transformers_4(parameters or scaling or {})
-        if older.get(THETA, theta) != theta or kind_of(older[SCALING]) not in (*UNSCALED, kind_of(found.get(SCALING))):
+        converted = for_transformers_4(parameters or scaling or {})
+        adds_scaling = kind_of(converted[SCALING]) not in (*UNSCALED, kind_of(found.get(SCALING)))
+        if adds_scaling or converted.get(THETA, theta) != theta:
             message = (
                 f"this transformers version ignores the config's {parameters or scaling}, so rope_patch applied it."
             )
             notices.repaired("config_keys", message)
-        if found.get("model_type") in ("phi3", "phi4_multimodal") and "long_factor" in (older[SCALING] or ()):
-            older |= _for_phi3_on_transformers_4(older[SCALING], found)
-        return {key: value for key, value in found.items() if key != PARAMETERS} | older
-    settled = {THETA: theta, SCALING: scaling, PARAMETERS: parameters or found.get(PARAMETERS) or None}
-    return found | {key: value for key, value in settled.items() if key in found}
+        if found.get("model_type") in ("phi3", "phi4_multimodal") and "long_factor" in (converted[SCALING] or ()):
+            converted |= _for_phi3_on_transformers_4(converted[SCALING], found)
+        return {key: value for key, value in found.items() if key != PARAMETERS} | converted
+    merged = {THETA: theta, SCALING: scaling, PARAMETERS: parameters or found.get(PARAMETERS) or None}
+    return found | {key: value for key, value in merged.items() if key in found}
 
 
 def assigned(attributes: Mapping[str, Any], key: str, value: Any, is_v5: bool) -> Settings:
@@ -92,9 +96,10 @@ def assigned(attributes: Mapping[str, Any], key: str, value: Any, is_v5: bool) -
         and not by_layer_type(new)
         and (not current.get(FULL) or (key == PARAMETERS and THETA in (new or ())))
     )
+    # A dict that changes the nesting by layer type cannot be merged, so it is stored as given.
     if flattens or (by_layer_type(new) and not by_layer_type(current)):
         return {PARAMETERS if is_v5 else key: value}
-    parameters = _rescaled(current, new or {"rope_type": "default"}, is_v5)
+    parameters = _with_new_scaling(current, new or {"rope_type": "default"}, is_v5)
     if not is_v5:
         changes = for_transformers_4(parameters) | ({PARAMETERS: None} if PARAMETERS in {*attributes, key} else {})
         # An assigned dict stays a dict, because the user may go on to fill it.
@@ -109,7 +114,7 @@ def _say_inner_wins(outer: str, inner: Any, where: str) -> None:
     say(f"the config has {outer} at its top level, and {inner!r} in {where}, which is used. Keep only the right one.")
 
 
-def _read(found: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+def _read_keys(found: Mapping[str, Any]) -> tuple[Any, Any, Any]:
     return (
         value_of(THETA, found.get(THETA)),
         normalise(SCALING, found.get(SCALING)),
@@ -117,7 +122,7 @@ def _read(found: Mapping[str, Any]) -> tuple[Any, Any, Any]:
     )
 
 
-def _rescaled(current: Mapping[str, Any], new: Settings, is_v5: bool) -> Settings:
+def _with_new_scaling(current: Mapping[str, Any], new: Settings, is_v5: bool) -> Settings:
     """Merge the `new` scaling with the current settings that do not belong to a scaling, such as theta."""
     if by_layer_type(current):
         if not (by_layer_type(new) or current.get(FULL)):
@@ -127,7 +132,7 @@ def _rescaled(current: Mapping[str, Any], new: Settings, is_v5: bool) -> Setting
             )
         layers = new if by_layer_type(new) else {**current, FULL: new}
         return {
-            name: _rescaled(current.get(name) or {}, layer, is_v5) if isinstance(layer, dict) else layer
+            name: _with_new_scaling(current.get(name) or {}, layer, is_v5) if isinstance(layer, dict) else layer
             for name, layer in layers.items()
         }
     kept = {key: current[key] for key in KEPT_KEYS if current.get(key) is not None and key not in new}
@@ -168,20 +173,19 @@ def _moved_to_text_config(outer: Settings, name: str, is_v5: bool) -> Settings:
     if any(isinstance(inner.get(key), dict) for key in NESTED):
         moved = {key: outer.pop(key) for key in KEYS if key in outer}
         return outer | {name: loaded(moved | inner, is_v5)}
-    theta, scaling, parameters = _read(outer)
-    above, below = scaling or parameters or {}, inner.get(SCALING) or inner.get(PARAMETERS) or {}
-    below = below.get(FULL) or {} if by_layer_type(below) else below
-    theta, own_theta = above.get(THETA) or theta or (parameters or {}).get(THETA), below.get(THETA) or inner.get(THETA)
-    moved = {THETA: theta} if theta and not own_theta else {}
-    if kind_of(above) not in UNSCALED and kind_of(below) in UNSCALED:
-        moved[SCALING] = _rescaled(inner.get(SCALING) or {}, above, is_v5)
-    elif kind_of(above) not in UNSCALED and (kind_of(above), above.get("factor")) != (
-        kind_of(below),
-        below.get("factor"),
-    ):
-        _say_inner_wins(f"the rotary scaling {above}", below, name)
-    if theta and own_theta and theta != own_theta:
-        _say_inner_wins(f"rope_theta {theta!r}", own_theta, name)
+    theta, scaling, parameters = _read_keys(outer)
+    top, nested = scaling or parameters or {}, inner.get(SCALING) or inner.get(PARAMETERS) or {}
+    nested = nested.get(FULL) or {} if by_layer_type(nested) else nested
+    theta = top.get(THETA) or theta or (parameters or {}).get(THETA)
+    inner_theta = nested.get(THETA) or inner.get(THETA)
+    outer_type, inner_type = kind_of(top), kind_of(nested)
+    moved = {THETA: theta} if theta and not inner_theta else {}
+    if outer_type not in UNSCALED and inner_type in UNSCALED:
+        moved[SCALING] = _with_new_scaling(inner.get(SCALING) or {}, top, is_v5)
+    elif outer_type not in UNSCALED and (outer_type != inner_type or top.get("factor") != nested.get("factor")):
+        _say_inner_wins(f"the rotary scaling {top}", nested, name)
+    if theta and inner_theta and theta != inner_theta:
+        _say_inner_wins(f"rope_theta {theta!r}", inner_theta, name)
     if moved:
         notices.repaired(
             "config_keys", f"transformers ignores {moved} at the top of the config, so it was moved to {name}."

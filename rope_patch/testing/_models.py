@@ -89,14 +89,14 @@ def tiny_model(family: str, *, seed: int = 0, attention: str = "sdpa", text_only
         text_only: For the Qwen3.5 and Qwen4 families, build the causal language model without its vision tower.
         **config: Overrides for the text config. ``rope_parameters`` is accepted on every transformers release.
     """
-    row, text = family_named(family), _text_settings(family, config)
-    has_tower = row.media is not None
+    spec, text = family_named(family), _text_settings(family, config)
+    has_tower = spec.media is not None
     if text_only or not has_tower:
         build = transformers.AutoModelForCausalLM.from_config
         model_type = f"{family}_text" if has_tower else family
         built = transformers.AutoConfig.for_model(model_type, **text)
     else:
-        build = getattr(transformers, row.class_name(row.generation_model))._from_config
+        build = getattr(transformers, spec.class_name(spec.generation_model))._from_config
         built = _multimodal_config(family, text)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
@@ -132,8 +132,8 @@ def _text_settings(family: str, overrides: dict[str, Any]) -> dict[str, Any]:
 
 
 def _multimodal_config(family: str, text: dict[str, Any]) -> Any:
-    row, width = family_named(family), text["hidden_size"]
-    assert row.media is not None
+    spec, width = family_named(family), text["hidden_size"]
+    assert spec.media is not None
     sizes = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": width}
     tower = {
         "depth": 2, "num_heads": 2, "initializer_range": 0.15,
@@ -141,14 +141,14 @@ def _multimodal_config(family: str, text: dict[str, Any]) -> Any:
         **({"hidden_size": width} if family == "qwen2_vl" else sizes), **copy.deepcopy(_TINY[family].tower),
     }  # fmt: skip
     ids = (tokens.IMAGE, tokens.VIDEO, tokens.VISION_START, tokens.VISION_END, tokens.VIDEO_START, tokens.VIDEO_END)
-    settings: dict[str, Any] = dict(zip((*row.media.token_keys, *row.media.video_marker_keys), ids, strict=False))
+    settings: dict[str, Any] = dict(zip((*spec.media.token_keys, *spec.media.video_marker_keys), ids, strict=False))
     settings.update(text_config=text, vision_config=tower, tie_word_embeddings=False)
     if family == "cosmos3_edge":
         settings.update(projector_hidden_size=48)
-    if row.media.audio is None:
+    if spec.media.audio is None:
         return transformers.AutoConfig.for_model(family, **settings)
     settings.update(zip(AUDIO_KEYS, (tokens.AUDIO, tokens.AUDIO_START, tokens.AUDIO_END), strict=True))
     settings.update(audio_config={**_AUDIO_TOWER, "output_dim": width})
     # These rates match the defaults of the two Omni processors.
-    settings.update(position_id_per_seconds=13 if row.media.audio.fractional else 25)
-    return getattr(transformers, row.class_name("{}ThinkerConfig"))(**settings)
+    settings.update(position_id_per_seconds=13 if spec.media.audio.fractional else 25)
+    return getattr(transformers, spec.class_name("{}ThinkerConfig"))(**settings)

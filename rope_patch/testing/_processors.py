@@ -65,7 +65,7 @@ def patch_size(family: str) -> int:
 
 
 def vocab_size(family: str) -> int:
-    return VOCAB_SIZE + len(_more_tokens(family))
+    return VOCAB_SIZE + len(_extra_tokens(family))
 
 
 def tiny_image(family: str, height: int, width: int, seed: int = 0) -> Any:
@@ -101,17 +101,17 @@ def tiny_processor(family: str, padding_side: str = "right") -> Any:
     )
 
 
-def _more_tokens(family: str) -> tuple[str, ...]:
+def _extra_tokens(family: str) -> tuple[str, ...]:
     if (media := family_named(family).media) is None:
         return ()
     return _AUDIO_TOKENS if media.audio else _VIDEO_MARKERS if media.video_marker_keys else ()
 
 
 def _tokenizer(family: str, padding_side: str) -> Any:
-    more, template = _more_tokens(family), _CHAT_TEMPLATE
-    spellings = _GLM_SPELLING if more == _VIDEO_MARKERS else _COHERE_SPELLING if family == "cohere_compass" else {}
-    if more == _VIDEO_MARKERS:
-        template = template.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>".join(more))
+    extra, template = _extra_tokens(family), _CHAT_TEMPLATE
+    spellings = _GLM_SPELLING if extra == _VIDEO_MARKERS else _COHERE_SPELLING if family == "cohere_compass" else {}
+    if extra == _VIDEO_MARKERS:
+        template = template.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>".join(extra))
     for token, spelling in spellings.items():
         template = template.replace(token, spelling)
     byte_level = tokenizers.pre_tokenizers.ByteLevel
@@ -121,7 +121,7 @@ def _tokenizer(family: str, padding_side: str) -> Any:
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens([spellings.get(token, token) for token in _SPECIAL_TOKENS])
     backend.add_tokens(list(_ROLES))
-    backend.add_special_tokens(list(more))
+    backend.add_special_tokens(list(extra))
     # The processors of transformers 4 accept Qwen's tokenizer class only.
     wrapper = transformers.PreTrainedTokenizerFast if TRANSFORMERS_5 else transformers.Qwen2TokenizerFast
     return wrapper(
@@ -132,5 +132,5 @@ def _tokenizer(family: str, padding_side: str) -> Any:
         padding_side=padding_side,
         chat_template=template,
         model_input_names=["input_ids", "attention_mask"],
-        **({"extra_special_tokens": dict(_OMNI_NAMES)} if more == _AUDIO_TOKENS else {}),
+        **({"extra_special_tokens": dict(_OMNI_NAMES)} if extra == _AUDIO_TOKENS else {}),
     )

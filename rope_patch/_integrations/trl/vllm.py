@@ -18,7 +18,7 @@ from rope_patch._reporting import notices, versions
 from rope_patch._rotary import merging, settings, spelling
 from rope_patch._rotary.scaling import KEPT_KEYS, Scaling
 
-_SAVE_IT = "save the scaled model with save_pretrained, and load that folder in both the trainer and vLLM"
+_SAVE_ADVICE = "save the scaled model with save_pretrained, and load that folder in both the trainer and vLLM"
 
 # The trainer, or TRL's VLLMGeneration, that is being built. Its `model` is set before it starts vLLM.
 _trainer: ContextVar[Any] = ContextVar("trainer", default=None)
@@ -108,13 +108,13 @@ def check(trainer: Any) -> None:
         if settings.read_scaling(config.hf_text_config).factor != yarn.factor:
             raise RopePatchError(
                 f"vLLM was started without the policy's scaling, {yarn}. Call rope_patch.apply(model, ..., "
-                f'scaling="yarn") before whatever starts it, or {_SAVE_IT}.'
+                f'scaling="yarn") before whatever starts it, or {_SAVE_ADVICE}.'
             )
     elif (client := getattr(owner, "vllm_client", None)) is not None:  # only the main process has one
         _check_server(client, trainer.model, yarn)
 
 
-def _ask(client: Any, endpoint: str) -> dict[str, Any]:
+def _get_json(client: Any, endpoint: str) -> dict[str, Any]:
     if not hasattr(client, "session"):  # the asynchronous trainers' client
         return {}
     response = client.session.get(f"{client.base_url}/{endpoint}", params={"config_format": "json"}, timeout=60)
@@ -122,10 +122,10 @@ def _ask(client: Any, endpoint: str) -> dict[str, Any]:
 
 
 def _check_server(client: Any, policy: Any, yarn: Scaling) -> None:
-    served = _ask(client, "server_info").get("vllm_config", {}).get("model_config", {})
+    served = _get_json(client, "server_info").get("vllm_config", {}).get("model_config", {})
     if "mrope_section" in yarn.parameters:
         pruning = (served.get("multimodal_config") or {}).get("video_pruning_rate")
-        _refuse_other_mrope_frequencies(policy, yarn, _ask(client, "version").get("version"), pruning)
+        _refuse_other_mrope_frequencies(policy, yarn, _get_json(client, "version").get("version"), pruning)
     given = outermost = served.get("hf_overrides") or {}
     for name in (path := _path_to_text_config(policy)):
         given = given.get(name) or {}
@@ -135,7 +135,7 @@ def _check_server(client: Any, policy: Any, yarn: Scaling) -> None:
     kept = {key: yarn.parameters.get(key) for key in KEPT_KEYS if path}
     if found and Scaling.merged(yarn.limit, kept, found).parameters == yarn.parameters:
         return
-    advice = f"Start it with --hf-overrides {shlex.quote(json.dumps(_overrides(policy, yarn)))}, or {_SAVE_IT}."
+    advice = f"Start it with --hf-overrides {shlex.quote(json.dumps(_overrides(policy, yarn)))}, or {_SAVE_ADVICE}."
     if found or outermost.keys() & merging.KEYS or served.get("model") == checkpoint_of(policy):
         raise RopePatchError(f"The vLLM server runs without the policy's scaling, {yarn}. {advice}")
     message = f"rope_patch cannot see whether the vLLM server has the policy's scaling, {yarn}, which it needs."
