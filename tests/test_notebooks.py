@@ -5,8 +5,12 @@ import pytest
 from tests.support import notebooks
 
 SHOWN = {
-    "quick_start.ipynb": ["active", "rope_patch: not applied"],
-    "qwen3_vl_grpo_charts.ipynb": ["rope_patch/token_types"],
+    "quick_start.ipynb": ["this run is right", "3 conversations became 12 rows", "rope_patch: not applied"],
+    "qwen3_vl_grpo_charts.ipynb": [
+        "rope_patch/token_types",
+        "rope_patch/logprob_gap",
+        "merged_micro_batches is on, and saved",
+    ],
     "qwen2_5_vl_mixed_sizes.ipynb": ["rope_patch.split_batch(batch, n)", "'text_only_rows'", "9 samples in 3 packs"],
     "qwen3_vl_grpo_videos.ipynb": ["shared_prefixes is on, and saved", "videos x"],
     "qwen3_5_packing.ipynb": ["'packed linear attention'"],
