@@ -1,7 +1,7 @@
 """How a batch holds images, videos and audio: a grid for each item, and one tensor of pixel rows for all of them."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -236,17 +236,3 @@ def _intervals(seconds: Array | None, frames: Array, scheme: Scheme) -> Array:
             "time from one frame of the grid to the next, in seconds: check the video's fps."
         )
     return (seconds * scheme.tokens_per_second).astype(np.float32)
-
-
-def take(batch: Mapping[str, Any], modality: Modality, grids: Array, *groups: Sequence[int]) -> list[dict[str, Any]]:
-    """For each group of item indices, select those items' pixels, grids and extras, in the order given."""
-    pixels = batch.get(modality.pixels)
-    pieces = () if pixels is None else pixels.split(1 if modality is AUDIO else grids.prod(1).tolist())
-    parts: list[dict[str, Any]] = [{} for _ in groups]
-    for part, items in zip(parts, groups, strict=True):
-        for key in (modality.grids, *modality.extras):
-            if (value := batch.get(key)) is not None:
-                part[key] = value[list(items)] if isinstance(value, torch.Tensor) else [value[item] for item in items]
-        if pixels is not None:
-            part[modality.pixels] = torch.cat([pixels[:0], *(pieces[item] for item in items)])
-    return parts

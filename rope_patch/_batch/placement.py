@@ -17,7 +17,7 @@ from rope_patch._errors import RopePatchError
 
 # Grids of up to this many tokens are compared with the ids in detail, so that the error can say where they differ.
 _MAX_DESCRIBED_TOKENS = 2**20
-_SPLIT_ADVICE = "rope_patch.split_batch(batch, n) cuts a batch by its grids."
+_SPLIT_ADVICE = "Keep the processor's batch whole, or split that with rope_patch.split_batch(batch, n)."
 
 
 @dataclass
@@ -166,25 +166,19 @@ def try_to_place(tokens: Tokens, blocks: Blocks, scheme: Scheme) -> Placed | Non
     return None
 
 
-def rows_by_counts(counts: Array, sizes: Array) -> Array | None:
-    """The row of each item, from the rows' placeholder counts alone. None unless every row holds whole items."""
-    row_ends, item_ends = counts.cumsum(), sizes.cumsum()
-    fits = row_ends[-1] == item_ends[-1] and np.isin(row_ends, [0, *item_ends]).all()
-    return row_ends.searchsorted(item_ends) if fits else None
-
-
-def marked_run(tokens: Tokens, modality: Modality, scheme: Scheme) -> tuple[int, int] | None:
-    """The row and column of the first run of placeholders between vision markers that is not known to be text."""
-    unmasked = tokens.ids == scheme.token(modality)
-    if not np.count_nonzero(unmasked[:, : tokens.prompt_length]):
-        return None
-    if tokens.types is not None and tokens.types.shape == unmasked.shape:
-        unmasked &= tokens.types != 0
-    unmasked = (unmasked if tokens.attention_mask is None else unmasked & tokens.attention_mask)[
-        :, : tokens.prompt_length
-    ]
-    rows, columns, _, opened, closed = _runs_and_markers(tokens, unmasked, modality, scheme)
-    return next(zip(rows[opened & closed], columns[opened & closed], strict=True), None)
+def unfilled_run(arguments: Arguments, tokens: Tokens, scheme: Scheme) -> tuple[Modality, int, int] | None:
+    """The modality, row and column of the first run of placeholders between markers that has no data to fill it."""
+    for modality in scheme.modalities if arguments.get("inputs_embeds") is None else ():
+        if has_features(arguments, modality) or not (found := tokens.ids == scheme.token(modality)).any():
+            continue
+        if tokens.types is not None and tokens.types.shape == found.shape:
+            found &= tokens.types != 0
+        if tokens.attention_mask is not None:
+            found &= tokens.attention_mask
+        rows, columns, _, opened, closed = _runs_and_markers(tokens, found[:, : tokens.prompt_length], modality, scheme)
+        if (marked := opened & closed).any():
+            return modality, rows[marked][0], columns[marked][0]
+    return None
 
 
 def check_pixels(pixels: Any, modality: Modality, grids: Array, placed: Placed | None = None) -> None:

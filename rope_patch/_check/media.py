@@ -7,18 +7,17 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from rope_patch._batch import items, placeholders, record
+from rope_patch._batch import placeholders, record
 from rope_patch._batch.arguments import TYPES, Arguments, has_features, has_grids
-from rope_patch._batch.media import IMAGE, MODALITIES, SECONDS, take
-from rope_patch._batch.placement import rows_by_counts
+from rope_patch._batch.media import ALL_MODALITIES, IMAGE, MODALITIES, VIDEO
 from rope_patch._batch.positions import media_positions
-from rope_patch._batch.split import split_batch
+from rope_patch._batch.split import items_by_row
 from rope_patch._check.result import Finding, Unchecked
 from rope_patch._check.samples import Sample
 from rope_patch._errors import RopePatchError
 from rope_patch._forward import context
 from rope_patch._forward.vision import adapted_model, batch_positions
-from rope_patch._models import adapters, all_families
+from rope_patch._models import adapters
 from rope_patch._models.adapters import MediaAdapter
 from rope_patch._models.rope_index_rules import RopeIndexRules
 
@@ -26,22 +25,17 @@ from rope_patch._models.rope_index_rules import RopeIndexRules
 def assign(model: Any, arguments: Arguments, media: dict[str, Any], samples: list[Sample]) -> list[Finding]:
     """Add the media to the samples' arguments, and return notes. Raises if a known family's media do not fit."""
     media = {key: value for key, value in media.items() if not getattr(value, "ndim", 1) or len(value)}
-    joining, adapter = adapters.find(model)
-    if adapter is not None and adapter.mrope is None and "input_ids" in arguments and IMAGE.pixels in media:
-        media = _assign_by_adapter(joining, adapter, arguments, media, samples)
-    with_grids = {key for kind in MODALITIES if kind.grids in media for key in (kind.pixels, kind.grids, SECONDS)}
-    tokens, notes = placeholders.tokens_in(model.config), []
-    for module in model.modules() if has_grids(media) else ():
-        if (rules := _rules_of(module)) is not None:
-            notes = _assign_by_slots(module, rules, arguments, samples)
-            break
+    (joining, adapter), tokens, notes = adapters.find(model), placeholders.tokens_in(model.config), []
+    with_grids = [modality for modality in ALL_MODALITIES if modality.grids in media]
+    if adapter is not None and adapter.mrope is not None and with_grids and batch_positions.is_left_to_us(joining):
+        notes = _assign_by_spans(joining, adapter, arguments, samples)
+        assigned = {key for modality in with_grids for key in adapter.keys(modality)}
     else:
-        for sample in samples:
-            shown = sample.arguments["input_ids"][0].cpu() if "input_ids" in sample.arguments else sample.ids
-            sample.slots = torch.isin(shown, torch.tensor(list(tokens.values()), dtype=torch.long))
-        if with_grids:
-            _assign_by_grids({key: media[key] for key in with_grids & media.keys()}, samples, tokens)
-    for key in media.keys() - with_grids:
+        is_adapted = adapter is not None and adapter.mrope is None and "input_ids" in arguments
+        if adapter is not None and is_adapted and IMAGE.pixels in media:
+            _fix_inputs(joining, adapter, arguments, samples)
+        assigned = _assign_by_placeholders(adapter if is_adapted else None, media, samples, tokens)
+    for key in media.keys() - assigned:
         _assign_by_counts(key, media[key], samples, tokens.get(placeholders.modality_of(key) or ""))
     return notes
 
@@ -54,38 +48,19 @@ def without_features(model: Any, arguments: Arguments, collator: Any) -> Iterato
         )
 
 
-def _assign_by_adapter(
-    joining: Any, adapter: MediaAdapter, arguments: Arguments, media: dict[str, Any], samples: list[Sample]
-) -> dict[str, Any]:
-    """Use the forward pass's own token types and assignment, and return the media that are still to be assigned."""
+def _fix_inputs(joining: Any, adapter: MediaAdapter, arguments: Arguments, samples: list[Sample]) -> None:
+    """Give the samples the ids and token types that the patched forward pass would use."""
     inputs = adapted_model.read_inputs(joining, adapter, arguments)
     for sample in samples:
         sample.arguments.update({key: value[sample.row, sample.columns][None] for key, value in inputs.changes.items()})
         if not adapted_model.embeds_placeholders(joining, adapter):
             sample.ids = sample.arguments["input_ids"][0].cpu()
-    token = adapters.image_token(joining)
-    counts = np.array([int((sample.arguments["input_ids"] == token).sum()) for sample in samples])
-    if (by_sample := adapter.by_row(media, counts)) is None:
-        return media
-    for sample, own in zip(samples, by_sample, strict=True):
-        sample.arguments.update(items.join(own))
-    return {key: value for key, value in media.items() if key not in items.KEYS}
 
 
-def _rules_of(module: Any) -> RopeIndexRules | None:
-    names = {base.__name__ for base in type(module).__mro__}
-    for family in all_families():
-        if (
-            family.media
-            and family.class_name(family.multimodal_model) in names
-            and batch_positions.is_left_to_us(module)
-        ):
-            return RopeIndexRules(type(module), family.media)
-    return None
-
-
-def _assign_by_slots(model: Any, rules: RopeIndexRules, arguments: Arguments, samples: list[Sample]) -> list[Finding]:
+def _assign_by_spans(model: Any, adapter: MediaAdapter, arguments: Arguments, samples: list[Sample]) -> list[Finding]:
     """Use the forward pass's own assignment. Also set M-RoPE ids, which some releases get wrong even for one video."""
+    assert adapter.mrope is not None
+    rules = RopeIndexRules(type(model), adapter.mrope)
     batch = batch_positions.read(
         model, rules, {key: value for key, value in arguments.items() if key != "position_ids"}
     )
@@ -98,7 +73,7 @@ def _assign_by_slots(model: Any, rules: RopeIndexRules, arguments: Arguments, sa
             sample.slots |= torch.from_numpy(placed.slots[sample.row, columns])
             rows, starts = placed.item_starts()
             if len(chosen := np.flatnonzero((rows == sample.row) & np.isin(starts, columns))):
-                own.update(take(arguments, placed.blocks.modality, placed.blocks.grids, chosen.tolist())[0])
+                own.update(adapter.select(arguments, placed.blocks.modality, chosen, placed.blocks.grids))
         # Upstream would take a placeholder in the text for a slot. `scoring` gives it its embedding back.
         as_text = np.isin(shown, [scheme.token(modality) for modality in MODALITIES]) & ~sample.slots.numpy()
         ids = batch.on_device(torch.from_numpy(np.where(as_text, 0, shown))[None])
@@ -118,44 +93,51 @@ def _assign_by_slots(model: Any, rules: RopeIndexRules, arguments: Arguments, sa
     return notes
 
 
-def _assign_by_grids(media: dict[str, Any], samples: list[Sample], tokens: dict[str, int]) -> None:
-    ids = pad_sequence([sample.ids for sample in samples], batch_first=True, padding_value=-1)
-    rows = {"input_ids": ids, "attention_mask": ids != -1}
-    # Misaligned token types would be as wrong for each sample as for the batch, so they are rebuilt.
-    if not has_features(media, MODALITIES[1]) and "image" in tokens:
-        rows[TYPES] = (ids == tokens["image"]).long()
+def _assign_by_placeholders(
+    adapter: MediaAdapter | None, media: dict[str, Any], samples: list[Sample], tokens: dict[str, int]
+) -> set[str]:
+    """Assign the images and videos that have a grid or an adapter, and return the names of their arguments."""
+    shown = [sample.arguments.get("input_ids", sample.ids[None])[0].cpu() for sample in samples]
+    ids, types = pad_sequence(shown, batch_first=True, padding_value=-1), None
+    if not has_features(media, VIDEO) and "image" in tokens:
+        # Misaligned token types would be as wrong for each sample as for the batch, so they are rebuilt.
+        types = (ids == tokens["image"]).long()
     elif TYPES in samples[0].arguments:
-        rows[TYPES] = pad_sequence([sample.arguments[TYPES][0].cpu() for sample in samples], batch_first=True)
-    try:
-        parts = split_batch({**media, **rows}, len(samples))
-    except RopePatchError as error:
-        raise Unchecked(f"The images cannot be given to their samples: {error}") from None
-    for sample, part in zip(samples, parts, strict=True):
-        sample.arguments.update({key: part[key] for key in media if key in part})
-        if TYPES in sample.arguments:
-            sample.arguments[TYPES] = part[TYPES][:, : len(sample.ids)].to(sample.arguments[TYPES])
+        types = pad_sequence([sample.arguments[TYPES][0].cpu() for sample in samples], batch_first=True)
+    batch, assigned = {**media, "input_ids": ids, "attention_mask": ids != -1, TYPES: types}, set[str]()
+    for modality in MODALITIES:
+        by_sample = None
+        if adapter is not None and modality is IMAGE:
+            by_sample = adapter.by_row(media, tokens=(ids == tokens["image"]).sum(1).numpy())
+        if by_sample is None and modality.grids in media:
+            try:
+                by_sample = items_by_row(batch, modality)
+            except RopePatchError as error:
+                raise Unchecked(f"The images cannot be given to their samples: {error}") from None
+        for sample, items in zip(samples, by_sample or (), strict=False):
+            sample.arguments.update(adapters.join(items))
+            assigned.update(adapters.DEFAULT.keys(modality))
+    for row, (sample, own) in enumerate(zip(samples, shown, strict=True)):
+        sample.slots = torch.isin(own, torch.tensor(list(tokens.values()), dtype=torch.long))
+        if types is not None and TYPES in sample.arguments and has_grids(media):
+            sample.arguments[TYPES] = types[None, row, : len(own)].to(sample.arguments[TYPES])
+    return assigned
 
 
 def _assign_by_counts(key: str, value: Any, samples: list[Sample], token: int | None) -> None:
-    """Without grids, `value` has an entry for each sample with placeholders, each sample, or each equal run of them."""
-    counts = np.array([1 if token is None else int((sample.ids == token).sum()) for sample in samples])
-    entries = len(value) if getattr(value, "ndim", 1) else 0
-    if not entries:
+    """Assign an argument that no adapter knows, if it has an entry per sample or per equal run of placeholders."""
+    tokens = np.array([1 if token is None else int((sample.ids == token).sum()) for sample in samples])
+    counts: Any = np.minimum(tokens, 1)
+    if not (entries := len(value) if getattr(value, "ndim", 1) else 0):
         for sample in samples:
             sample.arguments[key] = value
-        return
-    if not any(counts):
-        return
-    holders = np.minimum(counts, 1)
-    rows: Any
-    if entries == holders.sum():
-        rows = holders.nonzero()[0]
-    elif entries == len(samples) and getattr(value, "ndim", 0) > 3 + key.startswith("pixel_values"):
-        rows = np.arange(entries)  # Each row's images, padded to the same number.
-    elif (rows := rows_by_counts(counts * entries, np.full(entries, counts.sum()))) is None:
-        raise Unchecked(f"It is unclear which of the {entries} entries of {key} belong to which sample.")
-    for row in counts.nonzero()[0]:
-        samples[row].arguments[key] = value[slice(*rows.searchsorted([row, row + 1]).tolist())]
+    elif tokens.any():
+        if entries == len(samples) and getattr(value, "ndim", 0) > 3 + key.startswith("pixel_values"):
+            counts = np.ones_like(tokens)  # Each row's images, padded to the same number.
+        if counts.sum() != entries and (counts := adapters.items_per_row(tokens, np.ones(entries, int))) is None:
+            raise Unchecked(f"It is unclear which of the {entries} entries of {key} belong to which sample.")
+        for row in tokens.nonzero()[0]:
+            samples[row].arguments[key] = value[counts[:row].sum() : counts[: row + 1].sum()]
 
 
 def _advice_on_lost_media(collator: Any) -> str:

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rope_patch._batch import items
 from rope_patch._batch.host import to_host
 from rope_patch._forward import context
-from rope_patch._forward.vision.distinct_media import FeaturesNotByItem, first_equals, repeat_features, repeat_items
-from rope_patch._models import releases
+from rope_patch._forward.vision import distinct_media
+from rope_patch._models import adapters, releases
 from rope_patch._models.adapters import MediaAdapter
 from rope_patch._patching import Function, argument_binder
 
@@ -28,15 +27,10 @@ def run(obstacle: Callable[[], str | None], tower: Any, call: Function, /, *args
     if len(args) != 1 or len(tensors) != 2 or grid_thw is None or len(grid_thw) < 2:
         return call(*args, **options)
     (pixels,), (grids,) = args, to_host([grid_thw])
-    patches = grids.prod(1)
-    if len(np.unique(grids, axis=0)) == len(grids) or pixels.ndim != 2 or len(pixels) != patches.sum():
+    if pixels.ndim != 2 or (firsts := distinct_media.first_equal_grids(pixels, grids)) is None or obstacle():
         return call(*args, **options)
-    kept, order = np.unique(first_equals(pixels, grids), return_inverse=True)
-    if len(kept) == len(grids) or obstacle():
-        return call(*args, **options)
-    images = pixels.split(patches.tolist())
-    output = call(torch.cat([images[index] for index in kept]), **{**options, "grid_thw": grid_thw[kept]})
-    return repeat_features(output, [patches[kept], patches[kept] // tower.spatial_merge_size**2], order)
+    tokens = grids.prod(1) // tower.spatial_merge_size**2
+    return distinct_media.encode_distinct(call, pixels, grid_thw, grids, tokens, firsts, options)
 
 
 def run_with_adapter(
@@ -44,12 +38,13 @@ def run_with_adapter(
 ) -> Any:
     """Stands in for `get_image_features` in a model without M-RoPE."""
     # A `generate` that encodes ahead expects one entry of features for each row of padded tiles.
-    found = items.split(arguments, adapter.padded_rows and not _encodes_ahead()) or []
-    kept, order = np.unique(items.first_equals(found), return_inverse=True)
-    others = {key: value for key, value in arguments.items() if key not in items.KEYS}
+    found = (adapters.DEFAULT if _encodes_ahead() else adapter).split(arguments) or []
+    kept, order = np.unique(distinct_media.first_equals(found), return_inverse=True)
+    others = {key: value for key, value in arguments.items() if key not in adapters.IMAGE_KEYS}
     if len(kept) < len(order) and not any(isinstance(value, Tensor) for value in others.values()) and not obstacle():
-        with contextlib.suppress(FeaturesNotByItem):
-            return repeat_items(call(**others, **items.join([found[index] for index in kept])), order)[0]
+        with contextlib.suppress(distinct_media.FeaturesNotByItem):
+            output = call(**others, **adapters.join(found[index] for index in kept))
+            return distinct_media.repeat_items(output, order)[0]
     return call(**arguments)
 
 

@@ -20,11 +20,11 @@ from rope_patch._batch.arguments import (
     tokens_of,
 )
 from rope_patch._batch.host import Array, to_host
-from rope_patch._batch.media import AUDIO, MODALITIES, take
+from rope_patch._batch.media import AUDIO, MODALITIES
 from rope_patch._batch.placement import Placed, check_pixels
 from rope_patch._errors import RopePatchError
 from rope_patch._forward.vision import batch_positions, idle_tower
-from rope_patch._models import releases
+from rope_patch._models import adapters, releases
 from rope_patch._models.releases import joining_model
 from rope_patch._models.rope_index_rules import RopeIndexRules
 from rope_patch._patching import Function, Ledger, argument_binder, parameter_names
@@ -180,7 +180,7 @@ def _uncached(model: Any, rules: RopeIndexRules, whole: dict[str, Any], cached: 
 
 def _keep(inputs: dict[str, Any], placed: Placed, items: list[int]) -> None:
     modality = placed.blocks.modality
-    inputs.update(take(inputs, modality, placed.blocks.grids, items)[0])
+    inputs.update(adapters.DEFAULT.select(inputs, modality, items, placed.blocks.grids))
     if (output := encoded(inputs, modality)) is None:
         return
     output = copy.copy(output)

@@ -7,8 +7,12 @@ import torch.distributed as dist
 from rope_patch._models.third_party import is_checkpointed
 
 
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def several_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return has_process_group() and dist.get_world_size() > 1
 
 
 def from_every_rank(value: Any) -> list[Any]:

@@ -60,6 +60,7 @@ def test_n_must_fit_the_rows(batch, n):
     ("key", "change", "message"),
     [
         ("pixel_values", lambda pixels: pixels[:10], "10 rows, but image_grid_thw describes 72"),
+        ("pixel_values", list, "as one tensor"),
         ("image_grid_thw", lambda grids: None, "describes 0 patches"),
         ("input_ids", lambda ids: ids[:, :6], "cannot tell which rows"),
         ("input_ids", lambda ids: ids.tolist(), "as a tensor"),

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from rope_patch._batch import items
 from rope_patch._models import adapters
 from rope_patch._reporting import optimisations
 from tests.generation.conftest import graphs  # noqa: F401
@@ -24,13 +23,13 @@ NOT_REPLAYED = ("exaone4_5", "hyperclovax_vision_v2", "paligemma", "gemma4")
 )
 def test_architecture(name, graphs, monkeypatch):  # noqa: F811
     model = vision_sweep.build(name)
-    adapter, join, joined = adapters.find(model)[1], items.join, []
+    adapter, join, joined = adapters.find(model)[1], adapters.join, []
     samples = list(vision_sweep.samples_for(model, adapter))
     batch = vision_sweep.padded([samples[row] for row in (0, 2, 0, 0)])
     batch = {key: value.to(DEVICE) for key, value in batch.items() if key != "labels"}
     if adapter.bidirectional == "prefix":
         batch[adapter.token_types] = torch.zeros_like(batch["input_ids"])
-    monkeypatch.setattr(items, "join", lambda distinct: joined.append(len(distinct)) or join(distinct))
+    monkeypatch.setattr(adapters, "join", lambda items: joined.append(len(items := list(items))) or join(items))
     assert_as_unpatched(model.to(DEVICE), batch, use_cache=True, pad_token_id=0)
     prefill = next(saving for saving in optimisations.summary() if saving.name == "shared_prefill")
     if name in LEFT_ALONE:

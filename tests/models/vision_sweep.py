@@ -13,7 +13,7 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 import rope_patch
-from rope_patch._batch import items, placeholders
+from rope_patch._batch import placeholders
 from rope_patch._forward import context
 from rope_patch._models import FAMILIES, adapters
 from rope_patch._reporting import optimisations
@@ -146,13 +146,13 @@ def padded(samples):
 
     text = {key: stacked([own[key] for own, _ in samples], -100 * (key == "labels")) for key in samples[0][0]}
     text["attention_mask"] = stacked([torch.ones_like(own["input_ids"]) for own, _ in samples], 0)
-    return text | items.join([image for _, images in samples for image in images])
+    return text | adapters.join([image for _, images in samples for image in images])
 
 
 def packed(samples):
     text = {key: torch.cat([own[key] for own, _ in samples], 1) for key in samples[0][0]}
     text["position_ids"] = torch.cat([torch.arange(own["input_ids"].shape[1]) for own, _ in samples])[None]
-    return text | items.join([image for _, images in samples for image in images])
+    return text | adapters.join([image for _, images in samples for image in images])
 
 
 def gradient(model, *batches):
@@ -173,9 +173,9 @@ def _assert_close(what, found, expected):
 
 def _try_the_adapter(model, adapter):
     samples = list(samples_for(model, adapter))
-    expected = gradient(model, *(text | items.join(images) for text, images in samples))
+    expected = gradient(model, *(text | adapters.join(images) for text, images in samples))
     text, images = samples[0]
-    other_pixels = gradient(model, text | items.join(samples[2][1])) - gradient(model, text | items.join(images))
+    other_pixels = gradient(model, text | adapters.join(samples[2][1])) - gradient(model, text | adapters.join(images))
     assert other_pixels.norm() > 1e-2 * expected.norm(), "the image hardly matters, so nothing would be shown"
     generated = _with_a_generated_placeholder(model, samples)
     with torch.no_grad():

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rope_patch._batch import items, placeholders, record
+from rope_patch._batch import placeholders, record
 from rope_patch._batch.arguments import Arguments, has_plain_mask, tokens_of
 from rope_patch._batch.host import Array, is_traced, to_host
 from rope_patch._batch.media import IMAGE
@@ -19,7 +19,7 @@ from rope_patch._forward import context, fallback, savings
 from rope_patch._forward.context import SHARED_PREFIXES
 from rope_patch._forward.vision import distinct_media, lost_pixels, token_types
 from rope_patch._models import adapters, backbones, distributed, releases
-from rope_patch._models.adapters import MediaAdapter
+from rope_patch._models.adapters import IMAGE_KEYS, Item, MediaAdapter
 from rope_patch._patching import Function, argument_binder
 from rope_patch._patching.engine import engine
 from rope_patch._patching.views import shallow_copy
@@ -83,13 +83,12 @@ def wrap_forward(adapter: MediaAdapter, original: Function) -> Function:
         ids, pixels = arguments.get("input_ids"), arguments.get(IMAGE.pixels)
         if ids is None or is_traced(ids) or ids.ndim != 2 or not ids.numel():
             return original(model, *args, **kwargs)
-        if lost_pixels.applies_to(model):
-            lost_pixels.check_any_model(model, arguments)
+        lost_pixels.check_any_model(model, arguments)
         if releases.cache_of(arguments) is not None:
             return original(model, *args, **kwargs)
         if isinstance(pixels, Tensor) and not len(pixels):
             notices.repaired("empty_pixels", "a batch had pixel tensors of no image at all. It runs without them.")
-            arguments = {key: value for key, value in arguments.items() if key not in items.KEYS}
+            arguments = {key: value for key, value in arguments.items() if key not in IMAGE_KEYS}
         may_save = has_plain_mask(arguments) and savings.are_requested(arguments)
         may_need_fixes = pixels is not None and (adapter.bidirectional or context.current().prompt_length is not None)
         if not (may_save or may_need_fixes):
@@ -207,7 +206,7 @@ def _run_with_savings(
     if allowed and adapter.padded_rows and arguments.get("use_cache") is None:
         arguments["use_cache"] = False  # Idefics3 would make a cache, with which no tokens are saved.
     with context.updated(media=media, savings=allowed, approved=True):
-        kept, order = np.unique(items.first_equals(found or []), return_inverse=True)
+        kept, order = np.unique(distinct_media.first_equals(found or []), return_inverse=True)
         if found is None or contents is None or len(kept) == len(order):
             return original(model, **arguments)
 
@@ -217,10 +216,10 @@ def _run_with_savings(
                 contents[slots] = 1 + order.repeat(sizes)
             return output
 
-        others = {key: value for key, value in arguments.items() if key not in items.KEYS}
+        others = {key: value for key, value in arguments.items() if key not in IMAGE_KEYS}
         runner = shallow_copy(model, get_image_features=features_of_all)
         with contextlib.suppress(distinct_media.FeaturesNotByItem):
-            return original(runner, **others, **items.join([found[index] for index in kept]))
+            return original(runner, **others, **adapters.join(found[index] for index in kept))
         _not_by_item.add(type(model))
         if distributed.ranks_run_in_step(model):
             raise RopePatchError(f'{_NOT_BY_ITEM.capitalize()} Call rope_patch.apply(skip=["{SHARED_PREFIXES}"]).')
@@ -228,10 +227,10 @@ def _run_with_savings(
         return original(model, **arguments)
 
 
-def _comparable_items(model: Any, adapter: MediaAdapter, arguments: Arguments) -> list[items.Item] | None:
+def _comparable_items(model: Any, adapter: MediaAdapter, arguments: Arguments) -> list[Item] | None:
     """The call's images, or None if anything but they and the ids may go into the embeddings."""
-    others = [key for key, value in arguments.items() if key not in items.KEYS and placeholders.holds_data(key, value)]
-    found = [] if arguments.get(IMAGE.pixels) is None else adapter.items(arguments)
+    others = [key for key, value in arguments.items() if key not in IMAGE_KEYS and placeholders.holds_data(key, value)]
+    found = [] if arguments.get(IMAGE.pixels) is None else adapter.split(arguments)
     if others:
         reason = f"only images are compared in this model, and the call has {others[0]}."
     elif found and type(model) in _not_by_item:

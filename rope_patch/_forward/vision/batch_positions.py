@@ -10,7 +10,7 @@ from torch import Tensor
 from rope_patch._batch import record
 from rope_patch._batch.arguments import TYPES, Arguments, has_grids, has_mrope_ids
 from rope_patch._batch.media import AUDIO, IMAGE, VIDEO, Scheme
-from rope_patch._batch.placement import types_agree
+from rope_patch._batch.placement import types_agree, unfilled_run
 from rope_patch._batch.positions import media_positions, text_positions
 from rope_patch._batch.record import Batch
 from rope_patch._forward import context
@@ -71,8 +71,9 @@ def compute(
 ) -> BatchPositions:
     batch, given = read(model, rules, arguments, media), arguments.get("position_ids")
     own_cache, scheme = releases.cache_of(arguments), None if batch.grids is None else rules.spec.scheme(model.config)
-    if scheme is not None and not for_generate:
-        lost_pixels.check(arguments, batch, scheme, model.training and torch.is_grad_enabled())
+    tokens = None if for_generate or batch.past else batch.tokens
+    if scheme is not None and tokens is not None and (unfilled := unfilled_run(arguments, tokens, scheme)):
+        lost_pixels.report(arguments, model.training and torch.is_grad_enabled(), *unfilled)
     rope_delta = recalled = rope_deltas.recall(own_cache, batch, for_generate)
     if has_mrope_ids(arguments):
         return BatchPositions(batch, arguments["position_ids"], rope_delta, True)

@@ -1,17 +1,20 @@
 """Sends each distinct image or video through the tower once. Equal placeholders do not mean equal pixels."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rope_patch._batch import items
 from rope_patch._batch.arguments import Arguments, tokens_of
-from rope_patch._batch.host import Array
+from rope_patch._batch.host import Array, to_host
 from rope_patch._batch.media import AUDIO, IMAGE, Modality
 from rope_patch._batch.record import Batch
+from rope_patch._forward import context
+from rope_patch._models import adapters
+from rope_patch._models.adapters import Item
 from rope_patch._patching.views import View
 
 
@@ -46,68 +49,84 @@ class MediaBatch(NamedTuple):
 
 
 def find_equals(arguments: Arguments, batch: Batch) -> dict[Modality, Array]:
-    """For each image or video, the first that equals it. Costs up to two syncs, and none if no two grids are equal."""
+    """For each modality with copies among its items, the index of the first item that equals each one."""
     same_as = {}
     # Audio is never compared, so a shared prefix ends where it begins.
     for blocks in (placed.blocks for placed in batch.media if placed.blocks.modality is not AUDIO):
         modality, pixels = blocks.modality, arguments.get(blocks.modality.pixels)
-        # Some callers work out the tower's indices ahead, for all the images.
-        prepared = any(
-            name.startswith(f"{modality.name}_") and name not in modality.keys and value is not None
-            for name, value in arguments.items()
-        )
-        if (
-            pixels is None
-            or pixels.requires_grad
-            or prepared
-            or len(np.unique(blocks.grids, axis=0)) == len(blocks.grids)
-        ):
+        # Some callers precompute the tower's indices, for all the images.
+        names = (name for name, value in arguments.items() if value is not None and name not in modality.keys)
+        if pixels is None or pixels.requires_grad or any(name.startswith(f"{modality.name}_") for name in names):
             continue
-        starts = blocks.items.searchsorted(np.arange(len(blocks.grids)))
-        intervals = None if blocks.intervals is None else blocks.intervals[starts]
-        firsts = first_equals(pixels.flatten(0, -2), blocks.grids, intervals)
-        if (firsts != np.arange(len(firsts))).any():
+        # A video whose frames have intervals is one block, so there is an interval for each grid.
+        if (firsts := first_equal_grids(pixels.flatten(0, -2), blocks.grids, blocks.intervals)) is not None:
             same_as[modality] = firsts
     return same_as
 
 
-def first_equals(pixels: Tensor, grids: Array, intervals: Array | None = None) -> Array:
-    """For each grid, the first with the same shape, pixels and time between frames."""
-    times = np.zeros(len(grids)) if intervals is None else intervals
-    pieces = [{IMAGE.pixels: piece} for piece in pixels.split(grids.prod(1).tolist())]
-    return items.first_equals(pieces, [(*grid, time) for grid, time in zip(grids.tolist(), times, strict=True)])
+def first_equal_grids(pixels: Tensor, grids: Array, intervals: Array | None = None) -> Array | None:
+    """For each grid, the first with the same shape, pixels and time between frames. None if there are no copies."""
+    labels = list(map(tuple, (grids if intervals is None else np.column_stack([grids, intervals])).tolist()))
+    if len(set(labels)) == len(labels):
+        return None
+    firsts = first_equals(adapters.DEFAULT.split({IMAGE.pixels: pixels}, IMAGE, grids) or [], labels)
+    return firsts if (firsts != np.arange(len(firsts))).any() else None
+
+
+def first_equals(items: Sequence[Item], labels: Sequence[Any] | None = None) -> Array:
+    """For each item, the first that has the same tensors and the same label. Costs up to two host syncs."""
+    firsts = np.arange(len(items))
+    shapes = [(*(value.shape for value in item.values()), labels and labels[index]) for index, item in enumerate(items)]
+    if len(set(shapes)) == len(items):
+        return firsts
+    sums = iter(to_host([value.sum(-1, dtype=torch.float32) for item in items for value in item.values()]))
+    seen: dict[Any, int] = {}
+    for index, item in enumerate(items):
+        firsts[index] = seen.setdefault((shapes[index], *(next(sums).tobytes() for _ in item)), index)
+    # Different tensors can have equal sums, so compare the candidates in full.
+    if (copies := np.flatnonzero(firsts != np.arange(len(items)))).size:
+        pairs = [(items[copy][key] == items[firsts[copy]][key]).all() for copy in copies.tolist() for key in items[0]]
+        equal = np.array(to_host(pairs)).reshape(len(copies), -1).all(1)
+        firsts[copies[~equal]] = copies[~equal]
+    return firsts
 
 
 class TowerForEquals(View):
-    """Stands in for the tower, runs it on the distinct images, and repeats its outputs."""
+    """Takes the place of the tower, runs it on the distinct images, and repeats its outputs."""
 
     def __init__(self, tower: Any, arguments: Arguments, media: MediaBatch) -> None:
         super().__init__(tower)
-        repeated = [placed.blocks for placed in media.batch.media if placed.blocks.modality in media.same_as]
-        self._known = [(arguments[item.modality.grids], item, media.same_as[item.modality]) for item in repeated]
-        self._grids = media.grids
+        self._arguments, self._media = arguments, media
 
     def __call__(self, pixels: Tensor, grid_thw: Tensor, **options: Any) -> Any:
-        blocks, firsts = next((known[1:] for known in self._known if known[0] is grid_thw), (None, None))
-        if blocks is None or firsts is None:
-            return self._target(pixels, grid_thw=grid_thw, **options)
-        kept, order = np.unique(firsts, return_inverse=True)
-        patches, tokens = blocks.grids.prod(1), np.bincount(blocks.items, blocks.sizes).astype(np.int64)
-        pieces = pixels.split(patches.tolist())
-        grids = torch.stack([grid_thw[item] for item in kept])
-        self._grids.append((grids, blocks.grids[kept]))
-        output = self._target(torch.cat([pieces[item] for item in kept]), grid_thw=grids, **options)
-        return repeat_features(output, [patches[kept], tokens[kept]], order)
+        for blocks in (placed.blocks for placed in self._media.batch.media):
+            firsts = self._media.same_as.get(blocks.modality)
+            if firsts is not None and self._arguments[blocks.modality.grids] is grid_thw:
+                tokens = np.bincount(blocks.items, blocks.sizes).astype(np.int64)
+                return encode_distinct(self._target, pixels, grid_thw, blocks.grids, tokens, firsts, options)
+        return self._target(pixels, grid_thw=grid_thw, **options)
 
 
-def repeat_features(value: Any, sizes: list[Array], order: Array) -> Any:
+def encode_distinct(
+    tower: Any, pixels: Tensor, grid_thw: Tensor, grids: Array, tokens: Array, firsts: Array, options: Arguments
+) -> Any:
+    """Return a tower's output for all items from one pass over the distinct ones. `tokens` has each item's count."""
+    kept, order = np.unique(firsts, return_inverse=True)
+    distinct = adapters.DEFAULT.select({IMAGE.pixels: pixels, IMAGE.grids: grid_thw}, IMAGE, kept, grids)
+    if isinstance(media := context.current().media, MediaBatch):
+        media.grids.append((distinct[IMAGE.grids], grids[kept]))
+    output = tower(distinct[IMAGE.pixels], **{**options, "grid_thw": distinct[IMAGE.grids]})
+    return _repeat_features(output, [grids[kept].prod(1), tokens[kept]], order)
+
+
+def _repeat_features(value: Any, sizes: list[Array], order: Array) -> Any:
     """The tower's output for all the images. Each of its tensors has a row for each patch, or for each token."""
     if isinstance(value, dict):
         value = copy.copy(value)
         for key in list(value):
-            value[key] = repeat_features(value[key], sizes, order)
+            value[key] = _repeat_features(value[key], sizes, order)
     elif isinstance(value, list | tuple):
-        value = type(value)(repeat_features(part, sizes, order) for part in value)
+        value = type(value)(_repeat_features(part, sizes, order) for part in value)
     elif (
         isinstance(value, Tensor)
         and (own := next((size for size in sizes if size.sum() == len(value)), None)) is not None

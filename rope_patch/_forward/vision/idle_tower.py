@@ -18,8 +18,6 @@ _TOWERS = {MODALITIES: ("visual", "projector"), (AUDIO,): ("audio_tower",)}
 
 def tower_is_shared(model: Any) -> bool:
     """Whether other ranks wait for a tower of this one. Costs next to nothing where they do not."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return False
     ddp = DistributedDataParallel._active_ddp_module
     if not (distributed.is_sharded(model.visual) or (ddp is not None and not ddp.find_unused_parameters)):
         return False

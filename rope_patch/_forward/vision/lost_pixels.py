@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from rope_patch._batch import placeholders
-from rope_patch._batch.arguments import TYPES, Arguments, has_features, has_media, has_mrope_ids
+from rope_patch._batch.arguments import TYPES, Arguments, has_media, has_mrope_ids
 from rope_patch._batch.host import is_traced
-from rope_patch._batch.media import Scheme
-from rope_patch._batch.placement import marked_run
-from rope_patch._batch.record import Batch
+from rope_patch._batch.media import Modality
 from rope_patch._errors import RopePatchError
 from rope_patch._forward import context
 from rope_patch._models import releases
@@ -29,34 +27,27 @@ def is_free_to_check(arguments: Arguments) -> bool:
     return ids.is_cpu or any(isinstance(value, Tensor) and value.device == ids.device for value in read)
 
 
-def check(arguments: Arguments, batch: Batch, scheme: Scheme, training: bool) -> None:
+def report(arguments: Arguments, training: bool, modality: Modality, row: int, column: int) -> None:
+    """Raise in training, and give a notice otherwise, for the run of placeholders that `unfilled_run` has found."""
     # Without a cache, `generate` passes what it has written so far as if it were a prompt.
-    regenerating = not training and has_mrope_ids(arguments) and arguments.get("use_cache") is False
-    if batch.tokens is None or batch.past or regenerating or arguments.get("inputs_embeds") is not None:
+    if not training and has_mrope_ids(arguments) and arguments.get("use_cache") is False:
         return
-    for modality in scheme.modalities:
-        if has_features(arguments, modality) or (found := marked_run(batch.tokens, modality, scheme)) is None:
-            continue
-        row, column = found
-        problem = (
-            f"{modality.name} placeholders between their markers from column {column}, but the call has no "
-            f"{modality.pixels}, so the model is not given the {modality.name}. Give the processor the "
-            f"{modality.name}s, and pass on everything that it returns. If the placeholders are meant as text, pass "
-            f"{TYPES} with zeros there."
-        )
-        if training:
-            raise RopePatchError(f"Row {row} has {problem}")
-        notices.say_once("lost_pixels", f"row {row} has {problem}")
-
-
-def applies_to(model: Any) -> bool:
-    is_training = model.training and torch.is_grad_enabled() and bool(getattr(model.config, "sub_configs", None))
-    return is_training and (NAME, "transformers.modeling_utils") in engine.active
+    problem = (
+        f"{modality.name} placeholders between their markers from column {column}, but the call has no "
+        f"{modality.pixels}, so the model is not given the {modality.name}. Give the processor the "
+        f"{modality.name}s, and pass on everything that it returns. If the placeholders are meant as text, pass "
+        f"{TYPES} with zeros there."
+    )
+    if training:
+        raise RopePatchError(f"Row {row} has {problem}")
+    notices.say_once("lost_pixels", f"row {row} has {problem}")
 
 
 def check_any_model(model: Any, arguments: Arguments) -> None:
     """For a model whose markers are not known. Costs a host sync for each modality that the training batch lacks."""
-    ids = arguments.get("input_ids")
+    ids, is_training = arguments.get("input_ids"), model.training and torch.is_grad_enabled()
+    if not is_training or (NAME, "transformers.modeling_utils") not in engine.active:
+        return
     if not isinstance(ids, Tensor) or is_traced(ids) or releases.past_length(arguments):
         return
     for kind, row in placeholders.unfilled(model.config, arguments, context.current().prompt_length):

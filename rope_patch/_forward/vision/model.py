@@ -18,7 +18,7 @@ from rope_patch._forward.vision import batch_positions, idle_tower
 from rope_patch._forward.vision.batch_positions import BatchPositions
 from rope_patch._forward.vision.distinct_media import MediaBatch, TowerForEquals, find_equals
 from rope_patch._generation import rope_deltas
-from rope_patch._models import releases, third_party
+from rope_patch._models import distributed, releases, third_party
 from rope_patch._models.rope_index_rules import RopeIndexRules
 from rope_patch._patching import argument_binder
 from rope_patch._patching.ledger import Function
@@ -60,7 +60,7 @@ def wrap_forward(rules: RopeIndexRules, original: Function) -> Function:
             arguments["position_ids"] = computed.positions[1:] if given is None else computed.positions
         # The grids are noted before a blank image may take the place of a missing one.
         grids = [(arguments.get(modality.grids), on_host) for modality, on_host in (batch.grids or {}).items()]
-        runner = prepare(model, rules, arguments, batch) if has_media or idle_tower.tower_is_shared(model) else model
+        runner = prepare(model, rules, arguments, batch) if has_media or _ranks_wait_for_tower(model) else model
         if traced or not batch.is_on_host:
             output = original(runner, **arguments)
         else:
@@ -97,6 +97,10 @@ def _with_empty(arguments: dict[str, Any], emptied: list[Modality]) -> dict[str,
     return {**arguments, **{key: torch.empty(0, 3, device="cpu") for key in keys}}
 
 
+def _ranks_wait_for_tower(model: Any) -> bool:
+    return distributed.has_process_group() and idle_tower.tower_is_shared(model)
+
+
 def _prepare_tower(model: Any, rules: RopeIndexRules, arguments: dict[str, Any], batch: Batch) -> Any:
     """The model, or a shallow copy of it that knows which placeholders take the tower's features."""
     filled = {item.blocks.modality: item for item in batch.media if has_features(arguments, item.blocks.modality)}
@@ -113,7 +117,7 @@ def _prepare_tower(model: Any, rules: RopeIndexRules, arguments: dict[str, Any],
                 "a batch had both images and videos, which share a placeholder. The video markers tell them apart.",
             )
     slots = {modality: batch.on_device(torch.from_numpy(filled[modality].slots)) for modality in unclear}
-    if idle_tower.tower_is_shared(model) and not (batch.length == 1 and releases.cache_of(arguments) is not None):
+    if _ranks_wait_for_tower(model) and not (batch.length == 1 and releases.cache_of(arguments) is not None):
         for modality, blank in idle_tower.missing_passes(
             model, rules.spec, arguments, batch.device, ALL_MODALITIES
         ).items():

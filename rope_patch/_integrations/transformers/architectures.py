@@ -111,7 +111,8 @@ def _outermost_call(model: Any, arguments: Arguments) -> AbstractContextManager[
         _is_text_model[model] = backbones.is_causal(model, model)
         register_all(model)
         coverage.say_what_is_missing(model)
-    if lost_pixels.applies_to(model) and not _is_checked_further_in(model) and coverage.is_wanted(model):
+    trains_multimodal = model.training and torch.is_grad_enabled() and getattr(model.config, "sub_configs", None)
+    if trains_multimodal and not _is_checked_further_in(model) and coverage.is_wanted(model):
         lost_pixels.check_any_model(model, arguments)
     return context.updated(model=model, arguments=arguments, **context.labels_in(arguments))
 

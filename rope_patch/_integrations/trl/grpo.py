@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from rope_patch._batch import items
 from rope_patch._batch.arguments import TYPES
 from rope_patch._batch.media import SECONDS, VIDEO
 from rope_patch._errors import RopePatchError
@@ -18,7 +17,8 @@ from rope_patch._forward import context
 from rope_patch._integrations.transformers.vision import processor
 from rope_patch._integrations.trl import row_images, rows, scan, videos
 from rope_patch._integrations.trl.collators import gets_its_media, keep_media_columns
-from rope_patch._integrations.trl.models import adapter_of, has_our_positions, multimodal_model
+from rope_patch._integrations.trl.models import adapter_of, multimodal_model
+from rope_patch._models import adapters
 from rope_patch._patching import Ledger, NotNeeded, argument_binder, parameter_names, require
 from rope_patch._patching.ledger import Function
 
@@ -85,7 +85,7 @@ def _generate_with_media(original: Function) -> Function:
         row_videos = [[tensors[id(clip)] for clip in row] for row in clips] if tensors else None
         with processor.supplying(own, clips), _scoring(row_videos):
             output = original(self, for_trl(self, inputs, normal), *args, **kwargs)
-        if (adapter := adapter_of(self.model)) is not None:
+        if (adapter := adapter_of(self.model)) is not None and adapter.mrope is None:
             return row_images.carried(self.model, adapter, output)
         return output if row_videos is None else {**output, ROW_VIDEOS: row_videos}
 
@@ -143,8 +143,10 @@ def score_completions_as_text(original: Function) -> Function:
 
     def score(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         inputs, adapter, row_media = bind(args, kwargs), adapter_of(self.model), _scored.get()
-        if TYPES in kwargs and TYPES not in names and (adapter or has_our_positions(self.model)):
-            del kwargs[TYPES]
+        if adapter is not None and TYPES not in names:
+            kwargs.pop(TYPES, None)
+        # TRL splits the images of an M-RoPE family by their grids, so only their videos are assigned here.
+        adapter = adapter if adapter is not None and adapter.mrope is None else None
         input_ids, prompt_length = inputs["input_ids"], inputs["input_ids"].shape[1] - inputs["logits_to_keep"]
         # Tools may return images, whose placeholders then follow the prompt.
         has_tools = bool(getattr(self, "tools", None) or getattr(self, "environment_factories", None))
@@ -155,7 +157,7 @@ def score_completions_as_text(original: Function) -> Function:
         with contextlib.ExitStack() as stack:
             stack.enter_context(context.updated(prompt_length=prompt_length, tools_return_images=has_tools))
             if row_media is not None:
-                replaced = _VIDEO_KEYS if adapter is None else items.KEYS
+                replaced = _VIDEO_KEYS if adapter is None else adapters.IMAGE_KEYS
                 kwargs = {key: value for key, value in kwargs.items() if key not in replaced}
                 stack.enter_context(_assigning_by_row(inputs[names[0]], row_media, input_ids))
             return original(self, *args, **kwargs)
@@ -171,7 +173,7 @@ def _assigning_by_row(model: Any, row_media: Sequence[Any], input_ids: torch.Ten
         )
 
     def of_rows(chunk: range) -> dict[str, Any]:
-        joined = items.join([item for row in chunk for item in row_media[row]])
+        joined = adapters.join(item for row in chunk for item in row_media[row])
         return {key: value.to(input_ids.device) for key, value in joined.items()}
 
     return assigning_media(multimodal_model(model), of_rows)

@@ -21,20 +21,18 @@ def multimodal_model(model: torch.nn.Module) -> Any:
 
 
 def adapter_of(model: torch.nn.Module) -> adapters.MediaAdapter | None:
-    """The adapter of a model without M-RoPE, if its forward is patched."""
+    """The model's media adapter, if the patches that use it are active."""
     part, adapter = adapters.find(model)
+    if adapter is None or adapter.mrope is not None:
+        return adapter if coverage.has_our_positions(part) else None
     adapted.register(part)  # A model that was loaded before `apply` may not have been called yet.
-    return adapter if adapter is not None and adapter.mrope is None and adapters.is_patched(type(part)) else None
+    return adapter if adapters.is_patched(type(part)) else None
 
 
 def takes_only_images(own: Any) -> bool:
     """Whether this is a processor outside the M-RoPE families. It is given its rows' images, but not their videos."""
     is_wanted = engine.settings.families is None and "unsloth" not in sys.modules
     return is_wanted and getattr(own, "image_processor", None) is not None and not processor.has_a_family(own)
-
-
-def has_our_positions(model: torch.nn.Module) -> bool:
-    return coverage.has_our_positions(multimodal_model(model))
 
 
 def checkpoint_of(model: torch.nn.Module) -> str:

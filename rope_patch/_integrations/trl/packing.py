@@ -14,7 +14,7 @@ from rope_patch._errors import RopePatchError
 from rope_patch._forward import context
 from rope_patch._integrations.transformers.vision import processor
 from rope_patch._integrations.trl import lengths
-from rope_patch._integrations.trl.models import adapter_of, has_our_positions, multimodal_model, takes_only_images
+from rope_patch._integrations.trl.models import adapter_of, multimodal_model, takes_only_images
 from rope_patch._patching import origin
 from rope_patch._patching.engine import engine
 
@@ -51,10 +51,10 @@ def set_up(trainer: Any) -> None:
 
     settings = trainer.args
     adapter = adapter_of(trainer.model)
-    if not (adapter or has_our_positions(trainer.model)) or not _keeps_samples_apart(trainer.model):
+    if adapter is None or not _keeps_samples_apart(trainer.model):
         raise RopePatchError(_NEEDS_PATCHES)
     whole = replace(trainer.data_collator, max_length=None, pad_to_multiple_of=None)
-    types = adapter.token_types if adapter is not None and adapter.bidirectional else None
+    types = adapter.token_types if adapter.bidirectional else None
     trainer.data_collator = EndToEnd(whole, settings.max_length, settings.pad_to_multiple_of, types)
     trainer.padding_free = True
 

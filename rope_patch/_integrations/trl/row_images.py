@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from rope_patch._batch import items
 from rope_patch._batch.arguments import TYPES
 from rope_patch._batch.host import to_host
 from rope_patch._batch.media import IMAGE
@@ -60,9 +59,9 @@ def are_uneven(batch: Mapping[str, Any]) -> bool:
     return isinstance(pixels, Tensor) and counts is not None and list(counts) != [1] * len(pixels)
 
 
-def of(model: Any, adapter: MediaAdapter, batch: Mapping[str, Any], ids: Tensor) -> list[list[items.Item]] | None:
+def of(model: Any, adapter: MediaAdapter, batch: Mapping[str, Any], ids: Tensor) -> list[list[adapters.Item]] | None:
     (placeholders,) = to_host([ids.eq(adapters.image_token(adapters.find(model)[0])).sum(1)])
-    return adapter.by_row(batch, placeholders, batch.get("num_images"))
+    return adapter.by_row(batch, IMAGE, batch.get("num_images"), placeholders)
 
 
 def carried(model: Any, adapter: MediaAdapter, batch: dict[str, Any]) -> dict[str, Any]:
@@ -75,10 +74,10 @@ def carried(model: Any, adapter: MediaAdapter, batch: dict[str, Any]) -> dict[st
     notices.repaired(
         "images_per_row", "the rows differ in their number of images or tiles, so each now keeps its own pixels."
     )
-    return {**{key: value for key, value in batch.items() if key not in items.KEYS}, KEY: by_row}
+    return {**{key: value for key, value in batch.items() if key not in adapters.IMAGE_KEYS}, KEY: by_row}
 
 
-def _trl_agrees(adapter: MediaAdapter, batch: dict[str, Any], by_row: list[list[items.Item]]) -> bool:
+def _trl_agrees(adapter: MediaAdapter, batch: dict[str, Any], by_row: list[list[adapters.Item]]) -> bool:
     """A micro-batch of text-only rows would get empty pixel tensors, so such rows never count as agreeing."""
     with contextlib.suppress(RuntimeError, ValueError):
         pixels = sys.modules["trl.trainer.utils"].split_pixel_values_by_grid(batch)[IMAGE.pixels]

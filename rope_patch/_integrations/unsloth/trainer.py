@@ -9,12 +9,13 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from rope_patch._batch.media import IMAGE, VIDEO, take
+from rope_patch._batch.media import IMAGE, VIDEO
 from rope_patch._errors import RopePatchError
 from rope_patch._forward import context
 from rope_patch._integrations.transformers.vision import processor
 from rope_patch._integrations.trl import grpo, rows
 from rope_patch._integrations.trl.models import replaced_by_unsloth
+from rope_patch._models import adapters
 from rope_patch._patching import Ledger, NotNeeded
 from rope_patch._patching.ledger import Function
 from rope_patch._reporting import notices
@@ -85,6 +86,6 @@ def _assigning_images(model: Any, batch: Mapping[str, Any]) -> Any:
         if own != range(min(chunk.start, len(grids)), min(chunk.stop, len(grids))):
             message = "Unsloth's GRPO trainer assumes one image in every row. Each row now gets its own."
             notices.repaired("images_per_row", message)
-        return take(batch, IMAGE, host_grids, own)[0]
+        return adapters.DEFAULT.select(batch, IMAGE, own, host_grids)
 
     return grpo.assigning_media(model, of_rows)

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rope_patch
-from rope_patch._batch import items
 from rope_patch._forward import context
+from rope_patch._forward.vision import distinct_media
+from rope_patch._models import adapters
 from rope_patch._reporting import optimisations
 from tests.models.vision_sweep import gradient, padded
 from tests.support import vision_models
@@ -152,7 +153,7 @@ def test_split_batch_gives_each_row_its_images(kind):
 
 def test_items_with_equal_sums_are_still_compared():
     pixels = torch.tensor([[[1.0, 2.0]], [[2.0, 1.0]], [[1.0, 2.0]]])
-    assert items.first_equals(items.split({"pixel_values": pixels})).tolist() == [0, 1, 0]
+    assert distinct_media.first_equals(adapters.DEFAULT.split({"pixel_values": pixels})).tolist() == [0, 1, 0]
 
 
 def test_the_report_says_what_a_model_gets_and_revert_takes_it_back():

@@ -279,7 +279,7 @@ def test_blank_passes_change_nothing(family, monkeypatch):
     model, passes = model_of(family), []
     expected = [logits_alone(model, sample) for sample in samples]
     rope_patch.apply(strict=True)
-    monkeypatch.setattr(idle_tower, "tower_is_shared", lambda model: True)
+    monkeypatch.setattr("rope_patch._forward.vision.model._ranks_wait_for_tower", lambda model: True)
     monkeypatch.setattr(idle_tower, "_is_sharded", lambda tower: True)
     monkeypatch.setattr(idle_tower, "_most_passes", lambda model, own, device: [2, 1][: len(own)])
     for tower in ("visual", "audio_tower")[: 1 + (family in OMNI)]:

@@ -235,7 +235,7 @@ def test_blank_passes_change_nothing(family, monkeypatch):
     """A stand-in for a sharded run in which another rank has both an image and a video."""
     samples = [Sample(family).text(4), Sample(family).image(2, 2).tokens(VIDEO), Sample(family).video(2, 1, 2).text(1)]
     (model, expected), passes = prepared(family, samples), []
-    monkeypatch.setattr(idle_tower, "tower_is_shared", lambda model: True)
+    monkeypatch.setattr("rope_patch._forward.vision.model._ranks_wait_for_tower", lambda model: True)
     monkeypatch.setattr(idle_tower, "_is_sharded", lambda tower: True)
     monkeypatch.setattr(idle_tower, "_most_passes", lambda model, own, device: [2, 1][: len(own)])
     model.model.visual.register_forward_pre_hook(lambda *_: passes.append(1))
