@@ -37,15 +37,14 @@ lint: $(READY)
 
 # Needs a GPU.
 PEERS := PYTHONPATH=$(abspath .stacks/peers)
-UNSLOTH_CASES := 2025.8:qwen3 2026.4:qwen3 2026.10:qwen3 2026.4:qwen3_vl 2026.10:qwen3_vl
+UNSLOTH_CASES := 2026.10:qwen3 2026.10:qwen3_vl
 
-benchmark: $(READY) $(foreach stack,peers unsloth-2025.8 unsloth-2026.4 unsloth-2026.10,.stacks/$(stack)/ready)
-	for name in kernels steps packing vision routes trainers image_packing rope_index compiled startup convergence; do \
+benchmark: $(READY) .stacks/peers/ready .stacks/unsloth-2026.10/ready
+	for name in kernels steps packing vision trainers image_packing rope_index compiled startup convergence; do \
 		$(PEERS) $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.unsloth_step $(UNSLOTH_CASES:%=$(abspath .stacks)/unsloth-%)
-	$(BIN)/python -m benchmarks.unsloth_grpo $(abspath .stacks)/unsloth-2026.10
 	$(BIN)/python -m benchmarks.rollouts vision hybrid rewards
-	$(BIN)/python -m benchmarks.rollouts text
+	$(BIN)/python -m benchmarks.rollouts text gemma
 	$(BIN)/python -m benchmarks.rollouts unsloth peers --unsloth $(abspath .stacks)/unsloth-2026.10
 	$(BIN)/python -m benchmarks.publish
 

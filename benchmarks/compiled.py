@@ -13,8 +13,8 @@ from benchmarks.harness import Contender, Results, patched, wall_times
 
 
 def untouched_copy(module: Any) -> Any:
-    """Switching the plugin between rounds would compile again, so stock runs from a second import of its module."""
-    spec: Any = importlib.util.spec_from_file_location(f"{module.__name__}_stock", module.__file__)
+    """Switching the plugin between rounds would compile again, so the unpatched model gets a module of its own."""
+    spec: Any = importlib.util.spec_from_file_location(f"{module.__name__}_unpatched", module.__file__)
     copy = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(copy)
     return copy
@@ -28,7 +28,7 @@ def main() -> None:
     results, ids = Results("compiled"), torch.randint(1000, (4, 2048), device="cuda")
     with patched():
         compiled = {}
-        for name, module in (("stock", untouched_copy(modeling_qwen3)), ("rope_patch", modeling_qwen3)):
+        for name, module in (("unpatched", untouched_copy(modeling_qwen3)), ("rope_patch", modeling_qwen3)):
             with torch.device("cuda"):
                 model = module.Qwen3ForCausalLM(models.qwen3_small(2)).bfloat16()
             compiled[name] = torch.compile(model, fullgraph=True)

@@ -29,7 +29,11 @@ SHAPES = {
     "dpo": ("DPO, Qwen3-VL-2B, 3 + 4 layers", lambda: models.qwen3_vl(3, 4, vocab_size=512)),
     "grpo": ("GRPO, Qwen3-VL-2B, 3 + 4 layers", lambda: models.qwen3_vl(3, 4, vocab_size=512)),
 }
-RUNS = {"stock, eager": ("eager", nullcontext), "stock, sdpa": ("sdpa", nullcontext), "rope_patch": ("sdpa", patched)}
+RUNS = {
+    "unpatched, eager": ("eager", nullcontext),
+    "unpatched, sdpa": ("sdpa", nullcontext),
+    "rope_patch": ("sdpa", patched),
+}
 COLOURS = ("red", "green", "blue", "yellow", "white")
 
 

@@ -5,7 +5,7 @@ import json
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,8 +44,14 @@ def wall_ms(run: Callable[[], object], calls: int = 1) -> float:
     return (time.perf_counter() - start) * 1e3 / calls
 
 
+def summarise(times: Sequence[float], peaks: Sequence[float] = ()) -> dict[str, float]:
+    """What every published figure keeps of its measurements: their median, their range and their number."""
+    figures = {"median": statistics.median(times), "lowest": min(times), "highest": max(times), "count": len(times)}
+    return {**figures, "peak_gib": max(peaks)} if peaks else figures
+
+
 def wall_times(contenders: Mapping[str, Contender], rounds: int = 5, calls: int = 1) -> dict[str, dict[str, float]]:
-    """Median milliseconds a call and peak GiB. Contenders take turns, because host speed drifts."""
+    """Milliseconds a call, and peak GiB. The contenders take turns, because the host's speed drifts."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     peaks = {}
     for round_number in range(rounds):
@@ -57,19 +63,26 @@ def wall_times(contenders: Mapping[str, Contender], rounds: int = 5, calls: int 
                 torch.cuda.reset_peak_memory_stats()
                 times[name].append(wall_ms(contender.run, calls))
                 peaks[name] = torch.cuda.max_memory_allocated() / 2**30
-    return {name: {"ms": statistics.median(times[name]), "peak_gib": peaks[name]} for name in contenders}
+    return {name: summarise(times[name], [peaks[name]]) for name in contenders}
 
 
-def kernel_us(run: Callable[[], object], calls: int = 10) -> float:
+def kernel_us(run: Callable[[], object], calls: int = 5) -> dict[str, float]:
     """Microseconds that the GPU spends in kernels for one call; the gaps between launches are left out."""
     for _ in range(3):
         run()
     torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(calls):
-            run()
-        torch.cuda.synchronize()
-    return sum(event.device_time_total for event in profile.key_averages()) / calls
+    times = []
+    for _ in range(3):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(calls):
+                run()
+            torch.cuda.synchronize()
+        times.append(sum(event.device_time_total for event in profile.key_averages()) / calls)
+    return summarise(times)
+
+
+def without_memory(figures: Mapping[str, dict[str, float]]) -> dict[str, dict[str, float]]:
+    return {name: {key: value for key, value in own.items() if key != "peak_gib"} for name, own in figures.items()}
 
 
 class Results:

@@ -44,7 +44,7 @@ def bind(model: Any, mapping: dict[str, Any] = _STAND_INS) -> Any:
 
 
 def with_and_without(model: Any, run: Callable[[], object]) -> dict[str, Contender]:
-    """Stock and the plugin on a model with its kernels bound, and as under USE_HUB_KERNELS=NO."""
+    """The unpatched and the patched model, with its kernels bound, and as under USE_HUB_KERNELS=NO."""
 
     @contextlib.contextmanager
     def unbound(setting: Callable[[], Any]) -> Iterator[None]:
@@ -53,6 +53,6 @@ def with_and_without(model: Any, run: Callable[[], object]) -> dict[str, Contend
             yield
         bind(model)
 
-    settings = {"stock": contextlib.nullcontext, "rope_patch": patched}
+    settings = {"unpatched": contextlib.nullcontext, "rope_patch": patched}
     without = {f"{name}, no hub kernels": partial(unbound, setting) for name, setting in settings.items()}
     return {name: Contender(run, setting) for name, setting in (settings | without).items()}

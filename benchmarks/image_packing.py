@@ -1,4 +1,4 @@
-"""Samples a second through SFTTrainer, on short samples with images of mixed sizes: padded and packed.
+"""The passes of one epoch of SFTTrainer, on short samples with images of mixed sizes: padded and packed.
 
 `--prepare ROWS` times the preparation of that many rows instead, and needs no GPU.
 """
@@ -78,16 +78,12 @@ def build() -> Any:
 
 def main() -> None:
     model, data = build(), dataset(ROWS)
-    padded, stocks = epoch(model, data, per_device_train_batch_size=ROWS_A_BATCH, max_length=None)
+    padded, padded_sizes = epoch(model, data, per_device_train_batch_size=ROWS_A_BATCH, max_length=None)
     with patched():
-        # A pack has at most the tokens of stock's largest batch, which sets the memory that stock needs.
-        packed, ours = epoch(model, data, per_device_train_batch_size=1, max_length=max(stocks), packing=True)
-    contenders = {"stock": Contender(padded), "rope_patch": Contender(packed, patched)}
-    sizes = {"stock": stocks, "rope_patch": ours}
-    figures = {
-        name: {"samples_a_second": ROWS * 1e3 / each["ms"], **each, "tokens": sizes[name]}
-        for name, each in wall_times(contenders, rounds=2).items()
-    }
+        # A pack has at most the tokens of the largest padded batch, which sets the unpatched run's memory.
+        packed, _ = epoch(model, data, per_device_train_batch_size=1, max_length=max(padded_sizes), packing=True)
+    contenders = {"unpatched": Contender(padded), "rope_patch": Contender(packed, patched)}
+    figures = wall_times(contenders, rounds=3)
     Results("image_packing").add(f"Qwen3-VL-2B, {ROWS} samples", figures)
 
 

@@ -1,4 +1,4 @@
-"""The kernels beside stock, torch.compile, Liger, Unsloth and Megatron: forward and backward, in bf16."""
+"""The kernels beside transformers, torch.compile, Liger, Unsloth and Megatron: forward and backward, in bf16."""
 
 import argparse
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks import workloads
-from benchmarks.harness import Contender, Results, kernel_us, wall_times
+from benchmarks.harness import Contender, Results, kernel_us, wall_times, without_memory
 from benchmarks.workloads import Work
 
 KERNEL_TIME = {
@@ -36,12 +36,11 @@ def both_passes(work: Work, contender: Callable[..., Any]) -> Callable[[], objec
 
 def copy_bytes_per_us() -> float:
     source = torch.randn(2**29, device="cuda", dtype=torch.bfloat16)
-    return 2 * source.nbytes / kernel_us(partial(torch.empty_like(source).copy_, source))
+    return 2 * source.nbytes / kernel_us(partial(torch.empty_like(source).copy_, source))["median"]
 
 
-def wall_us(runs: dict[str, Callable[[], object]], calls: int) -> dict[str, float]:
-    timed = wall_times({name: Contender(run) for name, run in runs.items()}, rounds=11, calls=calls)
-    return {name: 1e3 * figures["ms"] for name, figures in timed.items()}
+def wall_ms(runs: dict[str, Callable[[], object]], calls: int) -> dict[str, dict[str, float]]:
+    return without_memory(wall_times({name: Contender(run) for name, run in runs.items()}, rounds=11, calls=calls))
 
 
 def main() -> None:
@@ -58,19 +57,19 @@ def main() -> None:
         work = build()
         if not arguments.no_compile:
             torch.compiler.reset()
-            work.contenders["torch.compile"] = torch.compile(work.contenders["stock"], dynamic=False)
+            work.contenders["torch.compile"] = torch.compile(work.contenders["unpatched"], dynamic=False)
         runs = {name: both_passes(work, contender) for name, contender in work.contenders.items()}
         if title in KERNEL_TIME:
             kernel_times.add(
                 title, {"floor": work.bytes_moved / rate} | {name: kernel_us(run) for name, run in runs.items()}
             )
         else:
-            short_inputs.add(title, wall_us(runs, calls=20))
+            short_inputs.add(title, wall_ms(runs, calls=20))
     if not arguments.only or DECODE in arguments.only:
         work = workloads.qk_norm(1, trained=False, batch=16)
         with torch.no_grad():
             short_inputs.add(
-                DECODE, wall_us({name: partial(run, *work.inputs) for name, run in work.contenders.items()}, 100)
+                DECODE, wall_ms({name: partial(run, *work.inputs) for name, run in work.contenders.items()}, 100)
             )
 
 

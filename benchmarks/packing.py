@@ -1,15 +1,12 @@
-"""LoRA steps on packed and plain text, at Qwen3-0.6B's shape under sdpa."""
+"""LoRA steps on packed and plain text, under sdpa."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 
 from benchmarks import hub, models
 from benchmarks.harness import Contender, Results, patched, wall_times
-
-BOUNDARY_PATCHES = ["packing", "varlen_packing", "varlen_padding"]
 
 
 def step(model: Any, rows: int, length: int, **inputs: torch.Tensor) -> Callable[[], None]:
@@ -24,19 +21,17 @@ def packed(model: Any, samples: int, length: int = 1024) -> Callable[[], None]:
 
 def main() -> None:
     results, model = Results("packing"), models.with_lora(hub.bind(models.build(models.qwen3_small())))
-    run = packed(model, 16)
-    results.add("packed, 16 x 1,024", wall_times({"stock": Contender(run), "rope_patch": Contender(run, patched)}, 3))
-    for samples in (8, 32):
-        results.add(
-            f"packed, {samples} x 1,024", wall_times({"rope_patch": Contender(packed(model, samples), patched)}, 2)
-        )
+
+    def add(work: str, run: Callable[[], None], rounds: int = 3) -> None:
+        results.add(work, wall_times({"unpatched": Contender(run), "rope_patch": Contender(run, patched)}, rounds))
+
+    add("Qwen3-0.6B, packed, 16 x 1,024", packed(model, 16))
     ones = torch.ones(4, 2048, dtype=torch.long, device="cuda")
     plain = step(model, 4, 2048, attention_mask=ones, position_ids=ones.cumsum(1) - 1)
-    contenders = {
-        "rope_patch, kernels only": Contender(plain, partial(patched, skip=BOUNDARY_PATCHES)),
-        "rope_patch": Contender(plain, patched),
-    }
-    results.add("neither, 4 x 2,048, with a mask and position ids", wall_times(contenders, 21))
+    add("Qwen3-0.6B, plain rows with a mask and position ids, 4 x 2,048", plain, 5)
+    model = models.with_lora(models.build(models.qwen3_5(8)))
+    add("Qwen3.5-0.8B, 8 layers, packed, 16 x 512", packed(model, 16, 512))
+    add("Qwen3.5-0.8B, 8 layers, plain rows, 16 x 512", step(model, 16, 512), 5)
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parents[1] / "docs"
 PAGES = (DOCS.parent / "README.md", DOCS / "benchmarks.md")
 COLOURS = {
-    "rope_patch": "#d1495b", "stock": "#8d99ae", "torch.compile": "#30638e", "liger": "#00798c", "unsloth": "#66a182",
-    "megatron": "#edae49", "stock, eager": "#30638e", "stock, sdpa": "#8d99ae",
+    "rope_patch": "#d1495b", "unpatched": "#8d99ae", "torch.compile": "#30638e", "liger": "#00798c", "unsloth": "#66a182",
+    "megatron": "#edae49", "unpatched, eager": "#30638e", "unpatched, sdpa": "#8d99ae",
 }  # fmt: skip
 # The file and row of each whole step in the headline chart.
 HEADLINE = {
@@ -50,7 +50,7 @@ SUMMARY_BASELINE = (
 )
 # The tables that begin with a column of gains, and whom these are over.
 BASELINES = {
-    "summary": "stock", "trainers": "stock", "unsloth_grpo": "unsloth", "image_packing": "stock",
+    "summary": "unpatched", "trainers": "unpatched", "unsloth_grpo": "unsloth", "image_packing": "unpatched",
     "rollout_steps": "unpatched",
 }  # fmt: skip
 # Where each card's results lie.
@@ -64,7 +64,7 @@ def load(name: str, part: str = "rows") -> dict[str, Any]:
 
 def pair(name: str, work: str) -> dict[str, Any]:
     row = load(name)[work]
-    return {"stock": row.get("stock") or row["unpatched"], "rope_patch": row["rope_patch"]}
+    return {"unpatched": row.get("unpatched") or row["unpatched"], "rope_patch": row["rope_patch"]}
 
 
 def convergence() -> dict[str, Any]:
@@ -72,14 +72,14 @@ def convergence() -> dict[str, Any]:
 
 
 def gaps(runs: dict[str, Any], name: str) -> list[float]:
-    return [abs(a - b) for a, b in zip(runs[name]["loss"], runs["stock, sdpa"]["loss"], strict=True)]
+    return [abs(a - b) for a, b in zip(runs[name]["loss"], runs["unpatched, sdpa"]["loss"], strict=True)]
 
 
 def convergence_rows() -> dict[str, Any]:
     def row(runs: dict[str, Any]) -> dict[str, str]:
         cells = {
             f"{name}: mean, largest gap": f"{statistics.mean(gaps(runs, name)):.5f}, {max(gaps(runs, name)):.4f}"
-            for name in ("stock, eager", "rope_patch")
+            for name in ("unpatched, eager", "rope_patch")
         }
         return {**cells, "GiB held: early, late": "{early_gib:.3f}, {late_gib:.3f}".format(**runs["rope_patch"])}
 
@@ -109,7 +109,7 @@ def by_card(name: str, over: str, under: str, form: str) -> dict[str, Any]:
 
 def sweep_rows() -> dict[str, Any]:
     def row(points: list[dict[str, float]]) -> dict[str, str]:
-        gains = sorted(point["stock"] / point["rope_patch"] for point in points)
+        gains = sorted(point["unpatched"] / point["rope_patch"] for point in points)
         behind = [point["rope_patch"] / min(point.values()) - 1 for point in points]
         return {
             "points": str(len(points)),
@@ -145,7 +145,7 @@ WORKED_OUT: dict[str, Callable[[], dict[str, Any]]] = {
     "sweeps": sweep_rows,
     "rollout_rewards": reward_rows,
     "over_floor": partial(by_card, "kernels", "rope_patch", "floor", "{:.3f}"),
-    "hybrids": partial(by_card, "hybrids", "stock", "rope_patch", "{:.2f}×"),
+    "hybrids": partial(by_card, "hybrids", "unpatched", "rope_patch", "{:.2f}×"),
 }
 
 
@@ -170,14 +170,14 @@ def with_current_tables(page: str) -> str:
 
 def draw_speed() -> Any:
     figure, (steps, kernels) = plt.subplots(1, 2, figsize=(12, 4.6), layout="constrained")
-    gains = [row["stock"]["ms"] / row["rope_patch"]["ms"] for row in itertools.starmap(pair, HEADLINE.values())]
+    gains = [row["unpatched"]["ms"] / row["rope_patch"]["ms"] for row in itertools.starmap(pair, HEADLINE.values())]
     steps.bar_label(steps.barh(list(HEADLINE), gains, 0.6, color=COLOURS["rope_patch"]), fmt="%.2f×", padding=3)
     steps.axvline(1, color="0.2", linewidth=1)
     steps.set(title="Whole steps", xlabel="times as fast as stock", xlim=(0, 1.12 * max(gains)))
     rows = load("kernels")
     for place, row in enumerate(rows.values()):
-        for slot, name in enumerate(name for name in COLOURS if name in row and name != "stock"):
-            gain = row["stock"] / row[name]
+        for slot, name in enumerate(name for name in COLOURS if name in row and name != "unpatched"):
+            gain = row["unpatched"] / row[name]
             kernels.barh(place + 0.2 * slot - 0.3, gain, 0.19, color=COLOURS[name], label=name)
     kernels.set_yticks(range(len(rows)), list(rows))
     kernels.set(title="Kernels, forward and backward", xlabel="times as fast as stock")
@@ -195,7 +195,7 @@ def draw_convergence() -> Any:
     for (losses, distances), (shape, runs) in zip(axes.T, convergence().items(), strict=True):
         for (name, run), width in zip(runs.items(), (4, 2.5, 1), strict=True):
             losses.plot(run["loss"], color=COLOURS[name], linewidth=width, label=name)
-            if name != "stock, sdpa":
+            if name != "unpatched, sdpa":
                 distances.plot(gaps(runs, name), color=COLOURS[name], linewidth=0.8)
         losses.set_title(shape, fontsize=10)
         distances.set_xlabel("step")

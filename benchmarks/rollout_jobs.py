@@ -18,13 +18,13 @@ from PIL import Image
 
 import rope_patch
 from benchmarks import models, training
-from benchmarks.harness import wall_ms
+from benchmarks.harness import summarise, wall_ms
 from rope_patch.testing import tiny_image, tiny_model, tiny_processor
 
 DEVICE = "cuda"
-# The tokens of text in each step's two prompts. TRL pads them to a multiple of 128. The first step is the warm-up, the
-# next three have new lengths, and the last repeats one.
-PROMPT_LENGTHS = [(60, 80), (200, 220), (280, 340), (400, 450), (280, 340)]
+# The tokens of text in each step's two prompts. TRL pads them to a multiple of 128. The first step is the warm-up, and
+# the others have new lengths.
+PROMPT_LENGTHS = [(60, 80), (200, 220), (280, 340), (400, 450)]
 NEW_TOKENS, SIDE = 128, 1024
 
 
@@ -43,17 +43,18 @@ def _with_lora(config: Any) -> Any:
     """PEFT's default, which keeps the adapters in fp32."""
     model = models.build(config)
     model.generation_config.use_cache = True
-    adapters = peft.LoraConfig(r=16, target_modules="all-linear", exclude_modules=".*visual.*")
+    adapters = peft.LoraConfig(r=16, target_modules="all-linear", exclude_modules=".*(visual|vision_tower).*")
     with torch.device(DEVICE):
         return peft.get_peft_model(model, adapters)
 
 
-def _whole_steps(run: Run, title: str, model: Any, processor: Any) -> dict[str, Any]:
+def _whole_steps(run: Run, title: str, model: Any, processor: Any, repeats: bool = True) -> dict[str, Any]:
     """Two prompts with eight completions each, in two micro-batches, with TRL's defaults otherwise."""
     rows: list[dict[str, Any]] = []
+    steps, new = PROMPT_LENGTHS + PROMPT_LENGTHS[1:] * repeats, len(PROMPT_LENGTHS)
     has_images = hasattr(processor, "image_processor")
     # Unpatched TRL fails on images in prompts of unequal length if the processor pads on the right.
-    for length in (max(pair) if has_images else length for pair in PROMPT_LENGTHS for length in pair):
+    for length in (max(pair) if has_images else length for pair in steps for length in pair):
         # One byte is one token, and the chat template adds about 20.
         rows.append({"prompt": [{"role": "user", "content": f"{len(rows)}".ljust(length - 20, "x")}]})
         if has_images:
@@ -73,7 +74,7 @@ def _whole_steps(run: Run, title: str, model: Any, processor: Any) -> dict[str, 
                 run.wait_for_turn()
 
     settings = trl.GRPOConfig(
-        **training.SETTINGS, max_steps=len(PROMPT_LENGTHS), num_generations=8, per_device_train_batch_size=8,
+        **training.SETTINGS, max_steps=len(steps), num_generations=8, per_device_train_batch_size=8,
         gradient_accumulation_steps=2, max_completion_length=NEW_TOKENS, shuffle_dataset=False,
         generation_kwargs={"suppress_tokens": list(range(256, 263))},
     )  # fmt: skip
@@ -82,10 +83,10 @@ def _whole_steps(run: Run, title: str, model: Any, processor: Any) -> dict[str, 
         train_dataset=datasets.Dataset.from_list(rows), callbacks=[Clock()],
     ).train()  # fmt: skip
     print(title, run.contender, "steps in ms:", [round(step) for step in times])
-    return {
-        title: {"ms": statistics.mean(times[1:-1]), "peak_gib": max(peaks[1:-1])},
-        f"{title}, at lengths seen before": {"ms": times[-1], "peak_gib": peaks[-1]},
-    }
+    figures = {title: summarise(times[1:new], peaks[1:new])}
+    if repeats:
+        figures[f"{title}, at lengths seen before"] = summarise(times[new:], peaks[new:])
+    return figures
 
 
 def _share_of_low_ids(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -107,9 +108,14 @@ def hybrid_steps(run: Run) -> dict[str, Any]:
     return {"steps": _whole_steps(run, "Qwen3.5-0.8B, 12 layers", model, tiny_processor("qwen3"))}
 
 
-def image_prompts(prompts: int, copies: int) -> dict[str, Any]:
-    """Of 1,105 tokens each."""
-    text = "x" * 40 + "<|vision_start|><|image_pad|><|vision_end|>" + "y" * 39
+def gemma_steps(run: Run) -> dict[str, Any]:
+    processor = training.gemma3_processor(config := models.gemma3())
+    return {"steps": _whole_steps(run, "Gemma-3-4B, 896 px", _with_lora(config), processor, repeats=False)}
+
+
+def image_prompts(prompts: int, copies: int, extra: int = 0) -> dict[str, Any]:
+    """Of 1,105 tokens each, and `extra` more."""
+    text = "x" * (40 + extra) + "<|vision_start|><|image_pad|><|vision_end|>" + "y" * 39
     images = [Image.new("RGB", (SIDE, SIDE), (9, 40 * index, 9)) for index in range(prompts) for _ in range(copies)]
     return dict(
         tiny_processor("qwen3_vl", "left")(text=[text] * len(images), images=images, return_tensors="pt").to(DEVICE)
@@ -131,22 +137,27 @@ def token_times(model: Any, batch: dict[str, Any], tokens: int) -> list[float]:
 
 def _decode(model: Any) -> dict[str, Any]:
     vars(model).pop("forward", None)  # the trainer's autocast
-    batch, alone = image_prompts(2, 8), image_prompts(1, 1)
+    # These are shorter than the trainer's prompts, so their lengths are new to cuDNN.
+    batches, alone = [image_prompts(2, 8, extra) for extra in (0, -17, -34)], image_prompts(1, 1)
     torch.cuda.reset_peak_memory_stats()
-    first, again = token_times(model, batch, 32), token_times(model, batch, 32)
+    first, again = ([token_times(model, batch, 16) for batch in batches] for _ in range(2))
     peak = torch.cuda.max_memory_allocated() / 2**30
     short = [wall_ms(lambda: model.generate(**alone, max_new_tokens=5, pad_token_id=0)) for _ in range(8)]
     for name, weight in model.named_parameters():
         if "lora_" in name:
             weight.data = weight.data.bfloat16()
-    with_bf16_adapters = token_times(model, batch, 16)
+    with_bf16_adapters = [token_times(model, batch, 12) for batch in batches]
+
+    def per_token(calls: list[list[float]]) -> dict[str, float]:
+        return summarise([statistics.median(times[1:]) for times in calls])
+
     return {
-        "Prefill": again[0],
-        "A token, at new lengths": statistics.median(first[1:]),
-        "A token, at lengths seen before": statistics.median(again[1:]),
-        "The same with the adapters in bf16": statistics.median(with_bf16_adapters[1:]),
-        "The whole call of 32 tokens, at lengths seen before": {"ms": sum(again), "peak_gib": peak},
-        "One prompt, 5 new tokens": statistics.median(short[1:]),
+        "Prefill": summarise([times[0] for times in again]),
+        "A token, at new lengths": per_token(first),
+        "A token, at lengths seen before": per_token(again),
+        "The same with the adapters in bf16": per_token(with_bf16_adapters),
+        "A whole call of 16 tokens, at lengths seen before": summarise(list(map(sum, again)), [peak]),
+        "One prompt, 5 new tokens": summarise(short[1:]),
     }
 
 
@@ -171,7 +182,7 @@ def unsloth_steps(run: Run) -> dict[str, Any]:
     path = _checkpoint(run, "qwen3_vl")
     model, processor = FastVisionModel.from_pretrained(path, dtype=torch.bfloat16, load_in_4bit=True)
     model = FastVisionModel.get_peft_model(model, r=16, finetune_vision_layers=False)
-    return {"unsloth": _whole_steps(run, "Qwen3-VL-8B in 4-bit, 1,024 px", model, processor)}
+    return {"unsloth": _whole_steps(run, "Qwen3-VL-8B in 4-bit, 1,024 px", model, processor, repeats=False)}
 
 
 def text_calls(run: Run) -> dict[str, Any]:
@@ -206,9 +217,9 @@ def text_calls(run: Run) -> dict[str, Any]:
     compiles = "cache_implementation" in options
     times = [call(length) for length in (200, 270)] if compiles else []
     run.wait_for_turn()
-    times += [call(length) for length in (200, 270, 340, 410)[len(times) :]]
+    times += [call(length) for length in (200, 270, 340, 410, 480)[len(times) :]]
     print(run.contender, "calls in ms:", [round(value) for value in times])
-    return {"peers": {"First call": times[0], "Second call": times[1], "Later calls": statistics.mean(times[2:])}}
+    return {"peers": {"First call": times[0], "Second call": times[1], "Later calls": summarise(times[2:])}}
 
 
 def reward_curves(run: Run) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Rollouts through `generate`: whole GRPO steps, the decode step, the peers, and reward curves.
 
     python -m benchmarks.rollouts vision hybrid rewards
-    python -m benchmarks.rollouts text
+    python -m benchmarks.rollouts text gemma
     python -m benchmarks.rollouts unsloth peers --unsloth .stacks/unsloth-2026.10
 
 cuDNN keeps a plan for each sequence length, so each contender has a process of its own. The processes load and warm up
@@ -27,6 +27,7 @@ PARTS = {
     "vision": {"vision_steps": PAIR},
     "text": {"text_steps": PAIR},
     "hybrid": {"hybrid_steps": PAIR},
+    "gemma": {"gemma_steps": PAIR},
     "unsloth": {"unsloth_steps": ("unsloth", "unsloth + rope_patch")},
     "peers": {"text_calls": ("rope_patch", "compiled static cache", "unsloth", "unpatched", "generate_batch")},
     "rewards": {"reward_curves": PAIR},

@@ -1,4 +1,4 @@
-"""`get_rope_index` beside stock: many images, long videos, one short row, ten times the size, and on the CPU."""
+"""`get_rope_index` beside the unpatched one: many images, long videos and one short row, on a GPU and a CPU."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.harness import Contender, Results, patched, wall_times
+from benchmarks.harness import Contender, Results, patched, wall_times, without_memory
 
 # Rows, images or frames in a row, patches along a side, text tokens at the end, and whether it is a video.
 WORK = {
@@ -53,9 +53,9 @@ def main() -> None:
             expected = run()
             with warm(run):
                 torch.testing.assert_close(run(), expected, atol=0, rtol=0)
-            contenders = {"stock": Contender(run), "rope_patch": Contender(run, functools.partial(warm, run))}
+            contenders = {"unpatched": Contender(run), "rope_patch": Contender(run, functools.partial(warm, run))}
             times = wall_times(contenders, rounds=5, calls=50 if rows == 1 else 4)
-            results.add(f"{name}, {device}", {contender: {"ms": each["ms"]} for contender, each in times.items()})
+            results.add(f"{name}, {device}", without_memory(times))
 
     growth = Results("rope_index_growth")
     for name, (rows, *shape) in list(WORK.items())[:2]:
@@ -65,7 +65,8 @@ def main() -> None:
             held = torch.cuda.memory_allocated() / 2**20
             with warm(run):
                 measured = wall_times({"rope_patch": Contender(run)}, calls=4)["rope_patch"]
-            figures[f"{scale} x the rows"] = {"ms": measured["ms"], "peak_mib": measured["peak_gib"] * 1024 - held}
+            measured["peak_mib"] = measured.pop("peak_gib") * 1024 - held
+            figures[f"{scale} x the rows"] = measured
         growth.add(name, figures)
 
 

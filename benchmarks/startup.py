@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from benchmarks.harness import Results
+from benchmarks.harness import Results, summarise
 
 SCRIPT = """
 import importlib, sys, time
@@ -20,8 +20,8 @@ WORK = {"Qwen3 imported": ["qwen3"], "Five families imported": ["llama", "qwen3"
 def main() -> None:
     results = Results("startup")
     for work, families in WORK.items():
-        printed = subprocess.check_output([sys.executable, "-c", SCRIPT, *families], text=True)
-        results.add(work, {"rope_patch": {"ms": float(printed)}})
+        times = [float(subprocess.check_output([sys.executable, "-c", SCRIPT, *families])) for _ in range(3)]
+        results.add(work, {"rope_patch": summarise(times)})
 
 
 if __name__ == "__main__":

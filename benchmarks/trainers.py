@@ -1,10 +1,9 @@
-"""Each token once: an optimiser step through TRL's real trainers, with their defaults and LoRA on the text model."""
+"""Weight updates: the passes of an optimiser step in TRL's real trainers, with their defaults and LoRA."""
 
 import argparse
 import contextlib
 import gc
 import itertools
-import statistics
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -14,22 +13,22 @@ import torch
 from liger_kernel import transformers as liger
 
 from benchmarks import hub, models, training
-from benchmarks.harness import Results, patched
+from benchmarks.harness import Results, patched, summarise
 from rope_patch.testing import tiny_processor
 
-SAVING = ["shared_prefixes", "dropped_padding", "grouped_completions", "trainer_switches", "other_architectures"]
 # 16 rows of up to 2,048 tokens, of which 64% is padding.
 UNEVEN = [2048, 1650, 1300, 1100, 900, 800, 700, 600, 520, 460, 400, 350, 300, 260, 220, 188]
-_PEERS = ("stock", "liger")
+PAIR: dict[str, Callable[[], Any]] = {"unpatched": contextlib.nullcontext, "rope_patch": patched}
+_PEERS = ("unpatched", "liger")
 
 
 class InTurns(training.Clock):
     """The contenders take turns at the steps of one run. The first round is a warm-up: cuDNN plans each length."""
 
-    def __init__(self, trainer: Any, contenders: Mapping[str, Callable[[], Any]], whole: bool) -> None:
+    def __init__(self, trainer: Any, contenders: Mapping[str, Callable[[], Any]]) -> None:
         super().__init__(trainer)
-        self.contenders, self.whole_steps, self.stack = contenders, whole, contextlib.ExitStack()
-        self.readings: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
+        self.contenders, self.stack = contenders, contextlib.ExitStack()
+        self.readings: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
         self.turns, self.name = itertools.cycle(_turns(contenders)), ""
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -43,7 +42,7 @@ class InTurns(training.Clock):
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         if self.is_measured:
-            self.readings[self.name].append(self.reading(self.whole_steps))
+            self.readings[self.name].append(self.reading())
         self.on_train_begin()
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
@@ -55,19 +54,14 @@ def _turns(contenders: Iterable[str]) -> list[tuple[str, bool]]:
     return [(name, measured) for name in contenders for measured in (False, True) if measured or name not in _PEERS]
 
 
-def race(
-    build: Callable[..., Any], contenders: Mapping[str, Callable[[], Any]], rounds: int, whole: bool = False
-) -> Any:
+def race(build: Callable[..., Any], contenders: Mapping[str, Callable[[], Any]], rounds: int) -> Any:
     trainer = build(steps=(rounds + 1) * len(_turns(contenders)))
-    clock = InTurns(trainer, contenders, whole)
+    clock = InTurns(trainer, contenders)
     trainer.train()
     # The trainer has wrapped the model's forward, and the next one would wrap that.
     for module in (trainer.model, trainer.model.get_base_model()):
         vars(module).pop("forward", None)
-    return {
-        name: {key: statistics.median(each[key] for each in readings[1:]) for key in readings[0]}
-        for name, readings in clock.readings.items()
-    }
+    return {name: summarise(*zip(*readings[1:], strict=True)) for name, readings in clock.readings.items()}
 
 
 @contextlib.contextmanager
@@ -87,46 +81,46 @@ def with_liger(model: Any) -> Iterator[None]:
             vars(owner).update(attributes)
 
 
-def lora(config: Any) -> tuple[Any, dict[str, Callable[[], Any]]]:
+def lora(config: Any, beside_liger: bool = False) -> tuple[Any, dict[str, Callable[[], Any]]]:
     gc.collect()
     torch.cuda.empty_cache()
     model = models.with_lora(hub.bind(models.build(config)), exclude_modules=".*(visual|vision_tower).*")
-    peer = partial(with_liger, model.get_base_model())
-    return model, {"stock": contextlib.nullcontext, "liger": peer, "rope_patch": patched}
+    peer = {"liger": partial(with_liger, model.get_base_model())}
+    return model, (PAIR | peer if beside_liger else PAIR)
 
 
 def images(results: Results, rounds: int, parts: list[str]) -> None:
     (model, contenders), processor = (
-        lora(training.with_tiny_processors_ids(models.qwen3_vl_large())),
+        lora(training.with_tiny_processors_ids(models.qwen3_vl_large()), beside_liger=True),
         tiny_processor("qwen3_vl"),
     )
     for side in (1024, 512) if "grpo" in parts else ():
         for count, cut in ((1, "one micro-batch"), (2, "two micro-batches")):
             build = partial(training.grpo, model, processor, side, count)
-            results.add(f"GRPO, {side:,} px, {cut}", race(build, contenders, rounds))
+            results.add(
+                f"GRPO, Qwen3-VL-8B, {side:,} px, {cut}", race(build, contenders if count == 1 else PAIR, rounds)
+            )
     if "dpo" in parts:
-        results.add("DPO, 1,024 px, 8 pairs", race(partial(training.dpo, model, processor, 1024), contenders, rounds))
+        results.add(
+            "DPO, Qwen3-VL-8B, 1,024 px, 8 pairs", race(partial(training.dpo, model, processor, 1024), PAIR, rounds)
+        )
 
 
 def gemma(results: Results, rounds: int) -> None:
     processor = training.gemma3_processor(config := models.gemma3())
-    model, contenders = lora(config)
-    pair, side = {name: contenders[name] for name in ("stock", "rope_patch")}, config.vision_config.image_size
-    name, build = f"GRPO, Gemma-3-4B, {side} px, one micro-batch", partial(training.grpo, model, processor, side, 1)
-    results.add(name, race(build, pair, rounds))
-    results.add(f"{name}, with generation", race(partial(build, generates=150), pair, 1, whole=True))
+    (model, contenders), side = lora(config), config.vision_config.image_size
+    build = partial(training.grpo, model, processor, side, 1)
+    results.add(f"GRPO, Gemma-3-4B, {side} px, one micro-batch", race(build, contenders, rounds))
 
 
 def text(results: Results, rounds: int) -> None:
-    model, contenders = lora(models.llama_large(12))
+    model, contenders = lora(models.llama_large(12), beside_liger=True)
     results.add("SFT, 64% padding", race(partial(training.sft, model, UNEVEN), contenders, rounds))
-    contenders = {"stock": contenders["stock"], "rope_patch": patched, "saving skipped": partial(patched, skip=SAVING)}
-    results.add("SFT, nothing to save", race(partial(training.sft, model, [2048] * 4), contenders, rounds + 2))
+    results.add("SFT, nothing to save", race(partial(training.sft, model, [2048] * 4), PAIR, rounds + 2))
 
 
 def text_groups(results: Results, rounds: int) -> None:
     """With PEFT's default of fp32 adapters, and without hub kernels."""
-    contenders = {"stock": contextlib.nullcontext, "rope_patch": patched}
     short = {"6 prompts of 30 tokens in 6 micro-batches": (6, 30, 8)}
     long = {"2 prompts of 1,000 tokens in 8 micro-batches": (2, 1000, 2)}
     for name, config, shapes in (
@@ -136,19 +130,24 @@ def text_groups(results: Results, rounds: int) -> None:
         gc.collect()
         model = models.with_lora(models.build(config), fp32_adapters=True)
         for work, shape in shapes.items():
-            results.add(f"GRPO, {name}, {work}", race(partial(training.text_grpo, model, *shape), contenders, rounds))
+            larger = {"larger budget": partial(patched, merge_budget=2)} if work in long else {}
+            figures = race(partial(training.text_grpo, model, *shape), PAIR | larger, rounds)
+            with_larger_budget = figures.pop("larger budget", None)
+            results.add(f"GRPO, {name}, {work}", figures)
+            if with_larger_budget:
+                results.add("The same with `merge_budget=2`", figures | {"rope_patch": with_larger_budget})
 
 
 def turns(results: Results, rounds: int) -> None:
     model, contenders = lora(models.qwen3_large(36))
-    build, pair = partial(training.turns, model, 8, 4096), {name: contenders[name] for name in ("stock", "rope_patch")}
-    results.add("SFT on 8-turn conversations of 4,096 tokens, 8B shape", race(build, pair, rounds))
+    build = partial(training.turns, model, 8, 4096)
+    results.add("SFT on 8-turn conversations of 4,096 tokens, 8B shape", race(build, contenders, rounds))
 
 
-def memory(results: Results) -> None:
+def memory(results: Results, rounds: int) -> None:
     model, contenders = lora(training.with_tiny_processors_ids(models.qwen3_vl()))
     build = partial(training.grpo, model, tiny_processor("qwen3_vl"), 512, 1, activation_checkpointing=False)
-    results.add("GRPO, Qwen3-VL-2B, 512 px, no checkpointing", race(build, contenders, 2))
+    results.add("GRPO, Qwen3-VL-2B, 512 px, no checkpointing", race(build, contenders, rounds))
 
 
 def main() -> None:
@@ -169,7 +168,7 @@ def main() -> None:
     if "turns" in options.only:
         turns(results, options.rounds)
     if "memory" in options.only:
-        memory(results)
+        memory(results, options.rounds)
 
 
 if __name__ == "__main__":

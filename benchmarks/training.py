@@ -55,15 +55,13 @@ def _questions(count: int, side: int) -> list[dict[str, Any]]:
     """One byte is one token."""
     pictures = [Image.new("RGB", (side, side), (30 * index, 99, 200)) for index in range(count)]
     return [
-        {"prompt": [{"role": "user", "content": f"{index} " + "x" * 68}], "image": each}
-        for index, each in enumerate(pictures)
+        {"prompt": [{"role": "user", "content": f"{index} " + "x" * 68}], "image": picture}
+        for index, picture in enumerate(pictures)
     ]
 
 
-def grpo(
-    model: Any, processor: Any, side: int, micro_batches: int, steps: int, generates: int = 0, **options: Any
-) -> Any:
-    """Two prompts with eight completions each. Unless it `generates` so many tokens, a stand-in writes them."""
+def grpo(model: Any, processor: Any, side: int, micro_batches: int, steps: int, **options: Any) -> Any:
+    """Two prompts with eight completions each, which a stand-in writes."""
 
     def write(input_ids: torch.Tensor, **_: Any) -> torch.Tensor:
         return _with_completions(input_ids, lengths(len(input_ids)), processor.tokenizer)
@@ -71,15 +69,14 @@ def grpo(
     vars(model).pop("generate", None)
     settings = trl.GRPOConfig(
         **SETTINGS, max_steps=steps, num_generations=8, per_device_train_batch_size=16 // micro_batches,
-        gradient_accumulation_steps=micro_batches, max_completion_length=generates or LONGEST,
+        gradient_accumulation_steps=micro_batches, max_completion_length=LONGEST,
         generation_kwargs={"suppress_tokens": list(range(256, 263))}, **options,
     )  # fmt: skip
     trainer = trl.GRPOTrainer(
         model=model, reward_funcs=_reward, args=settings, processing_class=processor,
         train_dataset=datasets.Dataset.from_list(_questions(2, side) * steps),
     )  # fmt: skip
-    if not generates:
-        model.generate = write
+    model.generate = write
     return trainer
 
 
@@ -159,10 +156,10 @@ def turns(model: Any, count: int, tokens: int, steps: int) -> Any:
 
 
 class Clock(transformers.TrainerCallback):
-    """Times the passes of each optimiser step. GRPO's rollouts and their rewards are counted apart, as `fetching`."""
+    """Times the passes of each optimiser step. GRPO's rollouts and their rewards are counted apart, as `generating`."""
 
     def __init__(self, trainer: Any) -> None:
-        self.whole = self.fetching = self._start = 0.0
+        self.whole = self.generating = self._start = 0.0
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.add_callback(self)
 
@@ -170,7 +167,7 @@ class Clock(transformers.TrainerCallback):
             start = _now()
             # The method is looked up on each call, since contenders come and go.
             result = type(trainer)._generate_and_score_completions(trainer, *args, **kwargs)
-            self.fetching += _now() - start
+            self.generating += _now() - start
             return result
 
         if hasattr(trainer, "_generate_and_score_completions"):
@@ -178,16 +175,14 @@ class Clock(transformers.TrainerCallback):
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         torch.cuda.reset_peak_memory_stats()
-        self.fetching, self._start = 0.0, _now()
+        self.generating, self._start = 0.0, _now()
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self.whole = _now() - self._start
 
-    def reading(self, with_fetching: bool = False) -> dict[str, float]:
-        return {
-            "ms": self.whole - self.fetching * (not with_fetching),
-            "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
-        }
+    def reading(self) -> tuple[float, float]:
+        """The last step's milliseconds, and its peak GiB."""
+        return self.whole - self.generating, torch.cuda.max_memory_allocated() / 2**30
 
 
 def _now() -> float:

@@ -1,6 +1,6 @@
 """A LoRA training step under Unsloth, with and without the plugin.
 
-    python -m benchmarks.unsloth_step .stacks/unsloth-2026.4:qwen3 .stacks/unsloth-2026.10:qwen3_vl
+    python -m benchmarks.unsloth_step .stacks/unsloth-2026.10:qwen3 .stacks/unsloth-2026.10:qwen3_vl
 
 Each argument is a PYTHONPATH that holds Unsloth, a colon and a family. Unsloth compiles parts of a model, and switching
 the plugin would compile them again, so each contender has a process of its own. They warm up together, then take turns.
@@ -9,7 +9,6 @@ the plugin would compile them again, so each contender has a process of its own.
 import argparse
 import os
 import select
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,7 +20,7 @@ from typing import Any
 import torch
 
 import rope_patch
-from benchmarks.harness import Results
+from benchmarks.harness import Results, summarise
 
 # Qwen3-0.6B's layers, half of them, with random weights.
 TEXT = {
@@ -32,6 +31,8 @@ TEXT = {
 TOWER = {"hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16, "depth": 6, "initializer_range": 0.02}
 # Rows, tokens in a row, and the side in tokens of each row's image.
 WORK = {"8 x 2048": (8, 2048, 24), "2 x 512": (2, 512, 16)}
+# Equal processes differ in speed too, and the second one without the plugin shows by how much.
+CONTENDERS = ("unsloth", "unsloth, second process", "rope_patch")
 # A worker takes its other packages from its own stack, which each row names.
 SHARED = ("torch", "triton")
 QUIET = ("HF_HUB_OFFLINE", "UNSLOTH_DISABLE_STATISTICS", "UNSLOTH_DISABLE_AUTO_UPDATES")
@@ -126,26 +127,25 @@ def ask(worker: Any, work: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="+")
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--patience", type=float, default=600, help="seconds for the processes to warm up")
     arguments = parser.parse_args()
     deadline = time.monotonic() + arguments.patience
-    pairs = {case: [contender(case, plugin) for plugin in (False, True)] for case in arguments.cases}
-    for case, pair in list(pairs.items()):
-        if not all(is_ready(worker, deadline) for worker in pair):
+    groups = {case: {name: contender(case, name == "rope_patch") for name in CONTENDERS} for case in arguments.cases}
+    for case, workers in list(groups.items()):
+        if not all(is_ready(worker, deadline) for worker in workers.values()):
             print(f"{case}: failed, or did not warm up in time", flush=True)
-            for worker in pairs.pop(case):
+            for worker in groups.pop(case).values():
                 worker.kill()
     results = Results("unsloth_step", packages=SHARED)
-    for case, pair in pairs.items():
+    for case, workers in groups.items():
         path, _, family = case.rpartition(":")
         for work in WORK:
-            rounds = [[float(ask(worker, work)) for worker in pair] for _ in range(arguments.rounds)]
-            stock, patched = map(statistics.median, zip(*rounds, strict=True))
-            figures = {"unsloth": {"ms": stock}, "rope_patch": {"ms": patched}}
+            rounds = [[float(ask(worker, work)) for worker in workers.values()] for _ in range(arguments.rounds)]
+            figures = dict(zip(workers, map(summarise, zip(*rounds, strict=True)), strict=True))
             results.add(f"{Path(path.split(os.pathsep)[0]).name}, {family}, {work}", figures)
-    for pair in pairs.values():
-        for worker in pair:
+    for workers in groups.values():
+        for worker in workers.values():
             worker.communicate()
 
 

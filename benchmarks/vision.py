@@ -37,7 +37,7 @@ def time_tower(results: Results, tower: Any, inputs: dict[str, torch.Tensor]) ->
         "forward and backward": lambda: features().float().mean().backward(),
     }
     for name, run in passes.items():
-        figures = wall_times({"stock": Contender(run), "rope_patch": Contender(run, patched)}, 3)
+        figures = wall_times({"unpatched": Contender(run), "rope_patch": Contender(run, patched)}, 3)
         results.add(f"Qwen2.5-VL tower, {len(inputs['pixel_values']):,} patches, {name}", figures)
     tower.zero_grad()
 

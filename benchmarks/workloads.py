@@ -32,7 +32,7 @@ def rope(tokens: int) -> Work:
     unsloth, flat_cos, flat_sin = unsloth_kernels()[0].fast_rope_embedding, cos[0], sin[0]
     contenders = {
         "rope_patch": lambda q, k: _swap(*ops.rope(q, k, cos, sin)),
-        "stock": lambda q, k: qwen3.apply_rotary_pos_emb(*_swap(q, k), cos, sin),
+        "unpatched": lambda q, k: qwen3.apply_rotary_pos_emb(*_swap(q, k), cos, sin),
         "liger": lambda q, k: liger_rotary_pos_emb(*_swap(q, k), cos, sin),
         "unsloth": lambda q, k: unsloth(*_swap(q, k), flat_cos, flat_sin),
     }
@@ -61,7 +61,7 @@ def vision(patches: int, tables: torch.dtype = torch.float32) -> Work:
     flat_cos, flat_sin = cos[0], sin[0]
     contenders = {
         "rope_patch": lambda q, k: [x.squeeze(0) for x in ops.rope(q.unsqueeze(0), k.unsqueeze(0), cos, sin)],
-        "stock": lambda q, k: qwen3_5.apply_rotary_pos_emb_vision(q, k, flat_cos, flat_sin),
+        "unpatched": lambda q, k: qwen3_5.apply_rotary_pos_emb_vision(q, k, flat_cos, flat_sin),
         "liger": lambda q, k: liger_rotary_pos_emb_vision(q, k, flat_cos, flat_sin),
     }
     return Work(inputs, contenders, 4 * _size(*inputs))
@@ -87,7 +87,7 @@ def latent(tokens: int) -> Work:
 
     contenders = {
         "rope_patch": lambda *x: _swap(*ops.mla_rope(*x, cos, sin, interleaved=True)),
-        "stock": stock,
+        "unpatched": stock,
         "megatron": by_megatron,
     }
     # Forward reads q and half of kv, and writes q and a key of q's size; the value is a view.
@@ -114,7 +114,7 @@ def _normed(
                 q, k, q_norm.weight, k_norm.weight, cos, sin, eps=1e-6, weight_offset=offset, rotary_dim=rotary
             )
         ),
-        "stock": lambda q, k: modeling.apply_rotary_pos_emb(*_swap(q_norm(q), k_norm(k)), cos, sin),
+        "unpatched": lambda q, k: modeling.apply_rotary_pos_emb(*_swap(q_norm(q), k_norm(k)), cos, sin),
         "liger": lambda q, k: liger_rotary_pos_emb(*_swap(liger_q_norm(q), liger_k_norm(k)), cos, sin),
     }
     weights = tuple(layer.weight for layer in layers if trained)

@@ -1,4 +1,4 @@
-"""Whether the plugin takes the better way through attention: beside stock, and beside each way when forced."""
+"""For tuning the thresholds between attention backends: the plugin's choice, beside each backend when forced."""
 
 import argparse
 import contextlib
@@ -38,7 +38,7 @@ PADDED = (
 
 
 def race(run: Callable[[], object], **ways: Callable[[], Any]) -> dict[str, float]:
-    """The best milliseconds of each. The calls are short, and a busy host moves a median more than a route does."""
+    """The best milliseconds of each. The calls are short, and a busy host moves a median more than a backend does."""
     times = defaultdict(list)
 
     def take_turns(settings: dict[str, Callable[[], Any]]) -> None:
@@ -49,10 +49,10 @@ def race(run: Callable[[], object], **ways: Callable[[], Any]) -> dict[str, floa
                     times[name].append(wall_ms(run))
 
     for _ in range(ROUNDS):
-        take_turns({"stock": contextlib.nullcontext})
+        take_turns({"unpatched": contextlib.nullcontext})
         with patched():
             take_turns({"rope_patch": contextlib.nullcontext, **ways})
-    return {name: min(each) for name, each in times.items()}
+    return {name: min(values) for name, values in times.items()}
 
 
 def forced(owner: Any, name: str, value: Any) -> Callable[[], Any]:
@@ -75,7 +75,7 @@ def padded(model: Any, rows: int, length: int, most_padding: float) -> Callable[
 
 
 def towers() -> None:
-    results, large = Results("tower_routes"), models.qwen3_vl(1, LAYERS)
+    results, large = Results("tower_backends"), models.qwen3_vl(1, LAYERS)
     large.vision_config.update({"hidden_size": 1152, "intermediate_size": 4304})
     for name, config in (("heads of 64", models.qwen3_vl(1, LAYERS)), ("heads of 72", large)):
         visual = models.build(config).model.visual
@@ -85,7 +85,7 @@ def towers() -> None:
 
 
 def text() -> None:
-    results, model = Results("text_routes"), models.with_lora(hub.bind(models.build(models.qwen3_small(LAYERS))))
+    results, model = Results("text_backends"), models.with_lora(hub.bind(models.build(models.qwen3_small(LAYERS))))
     ways = {
         "dense mask": forced(_varlen, "hardware_obstacle", lambda device, dtype: "to compare"),
         "varlen": forced(_varlen, "pays_for_padding", lambda *shape: True),
@@ -97,24 +97,8 @@ def text() -> None:
         results.add(work, race(padded(model, rows, length, most), **ways))
 
 
-def hybrids() -> None:
-    """Stock's packed samples see each other. The same tokens in rows show what the plugin could reach."""
-    results, model = Results("hybrids"), models.with_lora(models.build(models.qwen3_5(LAYERS)))
-    uneven = [2048, 1650, 1300, 900, 700, 520, 400, 300, 220, 154]
-    positions = torch.cat([torch.arange(length, device="cuda") for length in uneven])[None]
-    for work, run in {
-        "packed, 16 x 512": packing.packed(model, 16, 512),
-        "packed, 10 samples of 154 to 2,048": packing.step(model, *positions.shape, position_ids=positions),
-        "16 rows of 512": packing.step(model, 16, 512),
-    }.items():
-        results.add(work, race(run))
-
-
 if __name__ == "__main__":
-    parts, parser = (
-        {each.__name__: each for each in (towers, text, hybrids)},
-        argparse.ArgumentParser(description=__doc__),
-    )
+    parts, parser = {"towers": towers, "text": text}, argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     for part in parser.parse_args().only:
         parts[part]()
