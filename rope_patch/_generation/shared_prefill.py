@@ -1,7 +1,7 @@
 """Prefills each distinct prompt once, and copies its cache to the rows that repeat it.
 
-This stands in for the text model, after the vision model has put the image features among the embeddings. So it needs
-to know nothing about images, and equal ids with different pixels are different prompts.
+This is called in place of the text model, after the vision model has put the image features among the embeddings. So it
+needs to know nothing about images, and equal ids with different pixels are different prompts.
 """
 
 from collections.abc import Callable, Mapping
@@ -46,8 +46,8 @@ def run(obstacle: Callable[[], str | None], text_model: Any, call: Function, /, 
     if reason := obstacle():
         optimisations.record_off(NAME, reason)
         return call(**inputs)
-    if not prompts.repeat(distinct, copies, split):
-        optimisations.record_off(NAME, "prompts that seemed equal differed in their embeddings.")
+    if not prompts.are_equal(distinct, copies, split):
+        optimisations.record_off(NAME, "prompts that seemed equal differed in their embeddings or masks.")
         return call(**inputs)
 
     cache = releases.cache_of(inputs)
@@ -66,12 +66,24 @@ def _unknown_input(inputs: Mapping[str, Any]) -> str | None:
     if releases.cache_of(inputs) is None:  # Phi-3 drops it for a prompt past its original length.
         return "no cache"
     mask, shape = inputs.get("attention_mask"), tokens_of(inputs).shape[:2]
-    if mask is not None and getattr(mask, "shape", None) != shape:
-        return "an attention mask that is not [batch, seq]"
+    is_padding_mask = getattr(mask, "shape", None) == shape
+    if not (is_padding_mask or all(isinstance(part, Tensor) and part.ndim == 4 for part in _built_masks(mask))):
+        return "an attention mask that is neither [batch, seq] nor [batch, heads, seq, seq]"
     if inputs.get("position_ids") is None or inputs["position_ids"].shape[-1] != shape[1]:
         return "no position id for each token"
     others = inputs.keys() - {*_PER_TOKEN, _DEEPSTACK, *_UNREAD}
     return next((name for name in sorted(others) if isinstance(inputs[name], Tensor | list | tuple | dict)), None)
+
+
+def _built_masks(mask: Any) -> list[Any]:
+    """Gemma 3 and PaliGemma pass masks that they have built themselves, some with one for each kind of layer."""
+    return [part for part in (mask.values() if isinstance(mask, dict) else [mask]) if part is not None]
+
+
+def _rows_of_built_masks(mask: Any, rows: Tensor) -> Any:
+    if isinstance(mask, dict):
+        return {kind: _rows_of_built_masks(part, rows) for kind, part in mask.items()}
+    return mask if mask is None or len(mask) == 1 else mask[rows]
 
 
 class _Prompts:
@@ -79,7 +91,9 @@ class _Prompts:
 
     def __init__(self, inputs: dict[str, Any]) -> None:
         self.inputs = {name: value for name, value in inputs.items() if name not in _UNREAD}
-        self.tokens, self.mask = tokens_of(inputs), inputs.get("attention_mask")
+        self.tokens, mask = tokens_of(inputs), inputs.get("attention_mask")
+        is_built = mask is not None and getattr(mask, "ndim", None) != 2
+        self.mask, self.built_mask = (None, mask) if is_built else (mask, None)
         self.rows, self.length = self.tokens.shape[:2]
         self.positions = inputs["position_ids"].expand(*inputs["position_ids"].shape[:-2], self.rows, -1)
         self.is_visual = inputs.get("visual_pos_masks")
@@ -92,8 +106,11 @@ class _Prompts:
         mask, content, positions = to_host([self.mask, content, self.positions.reshape(-1, self.rows, self.length)])
         return np.stack([np.ones_like(content) if mask is None else mask, content, *positions], -1, dtype=np.float64)
 
-    def repeat(self, distinct: Array, copies: Array, split: PrefixSplit | None) -> bool:
+    def are_equal(self, distinct: Array, copies: Array, split: PrefixSplit | None) -> bool:
         """Whether the tokens that are to be copied are really equal, since equal sums do not prove it."""
+        for mask in _built_masks(self.built_mask):
+            if len(mask) > 1 and not torch.equal(mask, mask[distinct[copies]]):
+                return False
         if self.tokens.ndim == 2:
             return True
         # A row repeats its source, moved right by a shift, up to an end column.
@@ -122,7 +139,9 @@ class _Prompts:
         part = {
             "input_ids" if self.tokens.ndim == 2 else "inputs_embeds": self.tokens[index, start:end],
             "position_ids": self.positions[..., index, start:end],
-            "attention_mask": None if self.mask is None else self.mask[index, :end],
+            "attention_mask": _rows_of_built_masks(self.built_mask, index)
+            if self.mask is None
+            else self.mask[index, :end],
         }
         if self.is_visual is not None:
             part["visual_pos_masks"] = is_visual = self.is_visual[index, start:end]
@@ -151,6 +170,7 @@ def _may_run_in_two_passes(text_model: Any, prompts: _Prompts) -> bool:
     is_causal = prompts.inputs.get("is_causal") is not False and getattr(config, "is_causal", True)
     return (
         is_causal
+        and prompts.built_mask is None
         and getattr(config, "use_bidirectional_attention", None) in (None, False, "vision")
         and all(getattr(layer, "sliding_window", np.inf) >= prompts.length for layer in layers)
         and not eligibility.scales_with_length(text_model)

@@ -36,4 +36,4 @@ def test_architecture(name, graphs, monkeypatch):  # noqa: F811
         assert not (joined or graphs["replays"] or prefill.on)
     else:
         assert joined == [2] and bool(graphs["replays"]) == (name not in NOT_REPLAYED)
-        assert prefill.on == (name != "hyperclovax_vision_v2" and not adapter.bidirectional), prefill
+        assert prefill.on == (name not in ("hyperclovax_vision_v2", "gemma4")), prefill
