@@ -90,15 +90,15 @@ def padded(samples: list[Sample], side: str) -> dict[str, Any]:
     def join(key: str, parts: list[torch.Tensor]) -> torch.Tensor:
         if key not in FOR_EACH_TOKEN:
             return torch.cat(parts)
-        return pad_sequence([each[0] for each in parts], batch_first=True, padding_side=side)
+        return pad_sequence([part[0] for part in parts], batch_first=True, padding_side=side)
 
-    return {key: join(key, [each[key] for each in samples]).to(DEVICE) for key in samples[0]}
+    return {key: join(key, [sample[key] for sample in samples]).to(DEVICE) for key in samples[0]}
 
 
 def packed(samples: list[Sample]) -> dict[str, Any]:
-    """In one row, with the mask of ones under which stock lets them see each other."""
-    row = {key: torch.cat([each[key] for each in samples], int(key in FOR_EACH_TOKEN)) for key in samples[0]}
-    row["position_ids"] = torch.cat([torch.arange(each["input_ids"].shape[1]) for each in samples])[None]
+    """In one row, with the mask of ones under which transformers lets them see each other."""
+    row = {key: torch.cat([sample[key] for sample in samples], int(key in FOR_EACH_TOKEN)) for key in samples[0]}
+    row["position_ids"] = torch.cat([torch.arange(sample["input_ids"].shape[1]) for sample in samples])[None]
     return {key: value.to(DEVICE) for key, value in row.items()}
 
 
@@ -129,11 +129,11 @@ def faults(model: Any, samples: list[Sample]) -> Iterator[tuple[str, Any, dict[s
     else:
         yield "slip", in_batches(model, "position_ids", lambda ids: ids + (ids > 3)), counting
     if "pixel_values" in right:
-        yield "swapped images", in_batches(model, "pixel_values", lambda each: each.flip(0)), right
+        yield "swapped images", in_batches(model, "pixel_values", lambda pixels: pixels.flip(0)), right
 
 
 def clean(model: Any, samples: list[Sample], number: int) -> tuple[Result, list[Errors]]:
-    """The result, and the runs in it that must pass: stock is right on all but the packed rows."""
+    """The result, and the runs in it that must pass: transformers is right on all but the packed rows."""
     layout = number % 4
     if layout == 2:
         result = rope_patch.check(model, packed(samples))
@@ -168,24 +168,24 @@ def trials(name: str, dtype: torch.dtype, seed: int) -> Iterator[Trial]:
 
 
 def row(name: str, done: list[Trial]) -> str:
-    results, runs = [each.result for each in done], [run for each in done for run in each.runs]
+    results, runs = [case.result for case in done], [run for case in done for run in case.runs]
     found = defaultdict(list)
-    for each in done:
-        for fault, seen in each.found.items():
+    for case in done:
+        for fault, seen in case.found.items():
             found[fault].append(seen)
     cells = [
         name,
         results[0].dtype,
-        f"{sum(each.false_alarm for each in done)} of {len(done)}",
+        f"{sum(case.false_alarm for case in done)} of {len(done)}",
         f"{max(run.largest for run in runs):.2g}",
         f"{max(run.share_of_bound for run in runs):.0%}",
-        *(f"{median(getattr(each, key) for each in results):.2g}" for key in ("token_bound", "mean_bound")),
-        ", ".join(f"{fault} {sum(each)} of {len(each)}" for fault, each in found.items()),
+        *(f"{median(getattr(result, key) for result in results):.2g}" for key in ("token_bound", "mean_bound")),
+        ", ".join(f"{fault} {sum(seen)} of {len(seen)}" for fault, seen in found.items()),
     ]
     return f"| {' | '.join(cells)} |"
 
 
-SUBJECTS = {each.__name__: each for each in (smollm2, smolvlm, qwen3_vl, moe)}
+SUBJECTS = {subject.__name__: subject for subject in (smollm2, smolvlm, qwen3_vl, moe)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -199,5 +199,5 @@ if __name__ == "__main__":
     for name in options.models:
         for dtype in options.dtypes:
             drawn = (trials(name, getattr(torch, dtype), seed) for seed in options.seeds)
-            done = (trial for each in drawn for trial in itertools.islice(each, options.batches))
+            done = (trial for trials in drawn for trial in itertools.islice(trials, options.batches))
             print(row(name, list(tqdm(done, name, options.batches * len(options.seeds)))), flush=True)

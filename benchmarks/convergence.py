@@ -1,4 +1,4 @@
-"""200 steps of a real trainer in bf16 from random weights: stock with eager attention, stock with sdpa, and patched.
+"""200 steps of a real trainer in bf16 from random weights: unpatched with eager and with sdpa, and patched.
 
 The text is Python's own language reference, one byte to a token. All weights are trained, the q and k norms too.
 """
@@ -44,7 +44,7 @@ def dataset(kind: str) -> Any:
         prompt, answer = [{"role": "user", "content": "Colour?"}], f"{colour}. {passage}"
         image = {"image": Image.new("RGB", (64 + 32 * (index % 4), 64 + 32 * (index % 3)), colour)}
         # A third of the pairs are the wrong way round, so that the loss does not just fall to zero.
-        pair = [[{"role": "assistant", "content": each}] for each in (answer, answer[: length // 2].upper())]
+        pair = [[{"role": "assistant", "content": text}] for text in (answer, answer[: length // 2].upper())]
         forms = {
             "qwen3_vl": {"messages": prompt + pair[0], **image},
             "dpo": {"prompt": prompt, "chosen": pair[index % 3 == 0], "rejected": pair[index % 3 != 0], **image},
@@ -83,7 +83,7 @@ class MemoryLog(transformers.TrainerCallback):
 
 def train(kind: str, attention: str, data: Any) -> dict[str, Any]:
     config, memory = SHAPES[kind][1](), MemoryLog()
-    # With prompts padded on the right, stock's GRPO fails.
+    # With prompts padded on the right, unpatched GRPO fails.
     processor = tiny_processor(config.model_type, "left" if kind == "grpo" else "right")
     config = training.with_tiny_processors_ids(config) if config.model_type == "qwen3_vl" else config
     transformers.set_seed(0)

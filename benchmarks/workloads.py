@@ -73,7 +73,7 @@ def latent(tokens: int) -> Work:
     q, kv, shared = _random(1, tokens, 128, 192), _random(1, tokens, 128, 256), _random(1, tokens, 1, 64)
     cos, sin = _table(1, tokens, 64)
 
-    def stock(q: torch.Tensor, kv: torch.Tensor, shared: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def unpatched(q: torch.Tensor, kv: torch.Tensor, shared: torch.Tensor) -> tuple[torch.Tensor, ...]:
         q, kv, shared = _swap(q, kv, shared)
         (q_plain, q_rotary), (key, value) = q.split([128, 64], -1), kv.split([128, 128], -1)
         q_rotary, shared = deepseek.apply_rotary_pos_emb_interleave(q_rotary, shared, cos, sin)
@@ -87,7 +87,7 @@ def latent(tokens: int) -> Work:
 
     contenders = {
         "rope_patch": lambda *x: _swap(*ops.mla_rope(*x, cos, sin, interleaved=True)),
-        "unpatched": stock,
+        "unpatched": unpatched,
         "megatron": by_megatron,
     }
     # Forward reads q and half of kv, and writes q and a key of q's size; the value is a view.
@@ -100,13 +100,15 @@ def _normed(
     cos: torch.Tensor,
     sin: torch.Tensor,
     modeling: Any,
-    stock_class: Any,
+    unpatched_class: Any,
     liger_class: Any,
     offset: float,
     trained: bool,
 ) -> tuple[Work, list[Any]]:
     dim, rotary = inputs[0].shape[-1], cos.shape[-1]
-    layers = [each(dim).to("cuda", torch.bfloat16).requires_grad_(trained) for each in (stock_class, liger_class) * 2]
+    layers = [
+        norm(dim).to("cuda", torch.bfloat16).requires_grad_(trained) for norm in (unpatched_class, liger_class) * 2
+    ]
     q_norm, liger_q_norm, k_norm, liger_k_norm = layers
     contenders = {
         "rope_patch": lambda q, k: _swap(

@@ -52,7 +52,7 @@ def test_every_public_name_patch_and_family_is_documented():
     assert [name for name in FAMILIES if f"`{name}`" not in families] == []
 
 
-@pytest.mark.parametrize(("name", "row"), [("docs/benchmarks.md", "| RoPE |"), ("README.md", "| GRPO update")])
+@pytest.mark.parametrize(("name", "row"), [("docs/benchmarks.md", "| RoPE |"), ("README.md", "A step is generation")])
 def test_the_published_tables_are_those_of_the_results(name, row):
     page = (ROOT / name).read_text()
     assert row in page and publish.with_current_tables(page) == page
