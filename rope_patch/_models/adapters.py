@@ -4,6 +4,7 @@ An item is one image, tile, video or audio clip, held as the model's arguments f
 prefix sharing and the trainers all take a batch apart into items here.
 """
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -178,6 +179,11 @@ def text_model_of(joining: Any) -> Any:
 
 def image_token(model: Any) -> Any:
     return placeholders.tokens_in(model.config).get("image")
+
+
+def masks_follow_token_types() -> bool:
+    """Earlier releases of PaliGemma choose their mask by the labels or the model's mode, whatever the types say."""
+    return hasattr(sys.modules["transformers.masking_utils"], "blockwise_overlay")
 
 
 def is_patched(model_class: Any) -> bool:

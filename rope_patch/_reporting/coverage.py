@@ -124,7 +124,7 @@ def _gaps_of(multimodal: Any, adapter: adapters.MediaAdapter) -> list[str]:
     ):
         gaps.append(f"TRL's trainers may not pass on its {' and '.join(others)}, and training then stops with an error")
     if adapter.bidirectional == "prefix":
-        gaps.append("its processor needs an image in every call, so it refuses text-only rows and separate completions")
+        gaps.append("its processor needs an image in every sample, so text-only rows stop training with an error")
     return gaps
 
 

@@ -57,6 +57,7 @@ REPAIRS = {
     "bidirectional_images": Repair(_ADAPTERS, "bidirectional-spans"),
     "answer_in_prefix": Repair(_ADAPTERS, "bidirectional-spans"),
     "padded_prompts": Repair(("trl_vision",), outside_forward=True),
+    "separate_completions": Repair(("trl_vision",), outside_forward=True),
     "empty_pixels": Repair(_ADAPTERS, "rows-without-images"),
     "images_and_videos": Repair(_POSITIONS),
     "repeated_media": Repair(_POSITIONS),

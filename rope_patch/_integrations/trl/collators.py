@@ -8,7 +8,7 @@ from typing import Any
 
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations.transformers.vision import processor
-from rope_patch._integrations.trl import packing, rows, scan, videos
+from rope_patch._integrations.trl import packing, paligemma, rows, scan, videos
 from rope_patch._integrations.trl.models import replaced_by_unsloth, takes_only_images
 from rope_patch._models import FAMILIES, with_vision
 from rope_patch._models.adapters import ADAPTERS
@@ -63,8 +63,10 @@ def _collate_with_media(original: Function) -> Function:
         if not gets_its_media(self.processor, examples):
             return original(self, examples)
         normal = rows.normalise([rows.as_read_by(self, example) for example in examples])
+        paligemma.require_images(self.processor, normal)
+        collator = paligemma.accepting_completions(self)
         with processor.supplying(self.processor, videos.decode(self.processor, normal)):
-            batch = original(self, [{key: row[key] for key in row if key != "image"} for row in normal])
+            batch = original(collator, [{key: row[key] for key in row if key != "image"} for row in normal])
         # The Idefics3 processor of transformers 5.5 drops the text-only rows at the end of a batch.
         if len(batch.get("input_ids", examples)) < len(examples):
             raise RopePatchError(

@@ -15,7 +15,7 @@ from rope_patch._batch.media import SECONDS, VIDEO
 from rope_patch._errors import RopePatchError
 from rope_patch._forward import context
 from rope_patch._integrations.transformers.vision import processor
-from rope_patch._integrations.trl import row_images, rows, scan, videos
+from rope_patch._integrations.trl import paligemma, row_images, rows, scan, videos
 from rope_patch._integrations.trl.collators import gets_its_media, keep_media_columns
 from rope_patch._integrations.trl.models import adapter_of, multimodal_model
 from rope_patch._models import adapters
@@ -77,6 +77,7 @@ def _generate_with_media(original: Function) -> Function:
         if not gets_its_media(own := self.processing_class, inputs):
             return original(self, inputs, *args, **kwargs)
         normal = rows.normalise_prompts(inputs)
+        paligemma.require_images(own, normal)
         if any(row["videos"] for row in normal) and (refusal := _cannot_carry_videos(self)):
             raise refusal
         clips = videos.decode(own, normal)

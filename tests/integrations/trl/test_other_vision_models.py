@@ -54,7 +54,7 @@ def cases(*trainers):
     return [
         pytest.param(kind, trainer, marks=list(marks(kind, trainer)))
         for kind, trainer in pairs
-        if not (kind == "paligemma" and trainer in ("DPO", "KTO"))
+        if not (kind == "paligemma" and trainer in ("DPO", "KTO"))  # These fail unpatched, and have their own test.
     ]
 
 
@@ -213,3 +213,36 @@ def test_regrouped_and_merged_micro_batches_train_as_unpatched(kind, tmp_path):
     rope_patch.apply(strict=True)
     assert (step() - expected).norm() < 2e-3 * expected.norm()
     assert {saving.name: saving.saved for saving in optimisations.summary()}["grouped_completions"] > 0
+
+
+@pytest.mark.parametrize("name", [pytest.param("SFT", marks=pytest.mark.stacks), "DPO", "KTO"])
+def test_paligemma_scores_a_completion_as_its_processors_suffix(name, tmp_path):
+    if OLD_TRL and name != "SFT":
+        pytest.skip("this TRL has no collator for images there")
+    model, processor = vision_models.build("paligemma")
+    end, rows, losses, targets = processor.tokenizer.eos_token, [], [], 0
+    for seed, (prompt, answer) in enumerate([("<image>A?", "a cat"), ("<image>A longer one?", "no")]):
+        answers = {"chosen": answer + end, "rejected": "other"} if name == "DPO" else {"completion": answer + end}
+        rows.append(
+            {"prompt": prompt, "images": [noise(seed)], **answers, **({"label": True} if name == "KTO" else {})}
+        )
+        sample = processor(text=prompt, images=noise(seed), suffix=answer, return_tensors="pt")
+        count = int((sample["labels"] != -100).sum())
+        losses.append(model(**sample).loss.item() * count)
+        targets += count
+    rope_patch.apply(strict=True)
+    settings = getattr(trl, f"{name}Config")(tmp_path, **{**STEP, "logging_steps": 1}, per_device_train_batch_size=2)
+    reference = {} if name == "SFT" else {"ref_model": copy.deepcopy(model)}
+    trainer = getattr(trl, f"{name}Trainer")(
+        model, **reference, args=settings, train_dataset=datasets.Dataset.from_list(rows), processing_class=processor
+    )
+    with pytest.raises(rope_patch.RopePatchError, match="Filter out the text-only rows"):
+        trainer.data_collator([{**rows[0], "prompt": "A?", "images": []}, rows[1]])
+    if STACK in ("tf-4.57", "tf-5.5"):
+        with pytest.raises(rope_patch.RopePatchError, match="Upgrade transformers"):
+            trainer.train()
+        return
+    trainer.train()
+    logged = trainer.state.log_history[0]
+    total = logged["loss"] * targets if name == "SFT" else -logged["logps/chosen"] * len(rows)
+    assert total == pytest.approx(sum(losses), rel=1e-4)

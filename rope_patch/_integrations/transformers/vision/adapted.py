@@ -36,10 +36,7 @@ def _patch(model_class: Any, adapter: MediaAdapter, ledger: Ledger) -> None:
     is_own_code = "unsloth" not in sys.modules and origin(model_class.forward) == model_class.__module__
     if not is_own_code or engine.settings.families is not None or adapters.is_patched(model_class):
         return
-    # Earlier releases of PaliGemma choose their mask by the labels or the model's mode, whatever the token types say.
-    if adapter.bidirectional == "prefix" and not hasattr(
-        sys.modules["transformers.masking_utils"], "blockwise_overlay"
-    ):
+    if adapter.bidirectional == "prefix" and not adapters.masks_follow_token_types():
         return
     try:
         ledger.wrap(model_class, "forward", partial(wrap_forward, adapter))
