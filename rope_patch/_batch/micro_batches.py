@@ -62,7 +62,7 @@ def rows_of(groups: list[list[Row]], chosen: range) -> list[Row]:
 
 
 def logits(rows: Sequence[Row]) -> int:
-    """For how many tokens a pass over these rows computes logits."""
+    """The number of tokens for which a pass over these rows computes logits."""
     return len(rows) * max(row.micro_batch["completion_ids"].shape[1] for row in rows)
 
 

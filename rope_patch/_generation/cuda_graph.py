@@ -34,7 +34,7 @@ def generating() -> Iterator[None]:
 
 @contextlib.contextmanager
 def exclusive() -> Iterator[bool]:
-    """Yields whether no other thread is generating, and keeps it so."""
+    """Yields whether this is the only generating thread, and keeps others from starting meanwhile."""
     with _lock:
         yield set(_generating_threads) <= {threading.get_ident()}
 

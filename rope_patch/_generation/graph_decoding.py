@@ -23,7 +23,7 @@ failures: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 
 
 class GraphDecoder:
-    """Stands in for the model in transformers' sampling loop. After a failure, it simply calls the model."""
+    """Is called in place of the model in transformers' sampling loop. After a failure, it simply calls the model."""
 
     def __init__(self, model: Any, cache: Any, new_tokens: int) -> None:
         self._model, self._device, self._modules = model, model.device, eligibility.modules_of(model)
@@ -39,7 +39,7 @@ class GraphDecoder:
     def __call__(self, **inputs: Any) -> Any:
         output = None if self._failure else self._step(inputs)
         if self._failure:
-            # If the call itself is at fault, this raises, and nothing is held against graphs.
+            # If the call itself is at fault, this raises the usual error, and no failure is recorded.
             output = self._model(**inputs)
             optimisations.record_off(NAME, self._failure)
             return output
@@ -94,7 +94,7 @@ class GraphDecoder:
         return output
 
     def _try(self, step: Callable[[], Any]) -> Any:
-        """Take a kind of step for the first time, so that it can be taken back if it fails."""
+        """Run a step that may fail, and in that case restore the recurrent states that it has overwritten."""
         states, saved = self._cache.recurrent_states(), []
         try:
             saved = [state.clone() for state in states]

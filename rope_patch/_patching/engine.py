@@ -44,7 +44,7 @@ class _Outcome:
 
 @contextlib.contextmanager
 def _neutral_context() -> Iterator[None]:
-    """Installers try their assumptions on tiny tensors, in whatever context the user's import ran."""
+    """Installers run checks on tiny tensors, which must not depend on the user's device, dtype or autocast."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(torch.device("cpu"))
@@ -64,7 +64,7 @@ class Engine:
         self.settings = Settings()
         # The ledger of each active patch, by its name and module.
         self.active: dict[tuple[str, str], Ledger] = {}
-        # How often a patch has been taken out, for work that spans two passes.
+        # How often a patch has been removed. A backward pass compares this with the count at its forward pass.
         self.removals = 0
         self._source: Callable[[], Iterable[Patch]] = list
         self._patches: list[Patch] = []
@@ -82,12 +82,12 @@ class Engine:
         self.refresh()
 
     def extend_to(self, module: str) -> None:
-        """Install the patches that the source has gained for this module, and leave all others as they are."""
+        """Install the patches of a newly registered family's module, and leave all others as they are."""
         self._patches = _required_first(list(self._source()))
         self._install_all(module)
 
     def refresh(self) -> None:
-        """Install what has become possible, and put back what others have overwritten."""
+        """Install the patches whose modules have been imported, and reinstall those that other code has overwritten."""
         for module in dict.fromkeys(patch.module for patch in self._patches):
             if sys.modules.get(module) is not None:
                 self._install_all(module)
@@ -97,7 +97,7 @@ class Engine:
 
     @contextlib.contextmanager
     def families_paused(self) -> Iterator[None]:
-        """Show the model families unpatched to a library that is about to rewrite them, then patch what it leaves."""
+        """Remove the families' patches while another library rewrites those models, and install them afterwards."""
         self._pauses += 1
         for patch in reversed(list(self._outcomes)):
             if patch.family is not None:
@@ -146,7 +146,7 @@ class Engine:
                 continue
             earlier = self._outcomes.get(patch)
             paused = self._pauses and patch.family is not None
-            # With no outcome on record, it is tried again once what stood in its way has gone.
+            # No outcome is recorded, so the patch is tried again once the obstacle has gone.
             if paused or patch.superseded(sys.modules[module]) or self._lacks(patch):
                 if earlier is not None:
                     self._remove(patch)
@@ -158,7 +158,7 @@ class Engine:
                 message = f"patch {patch.name!r} is not active for {patch.target}: {outcome.reason}."
                 if self.settings.strict:
                     raise RopePatchError(f"{message} Pass skip=[{patch.name!r}] to go on without it.")
-                notices.say_once(message, f"{message} The other patches go on.")
+                notices.say_once(message, f"{message} The other patches still apply.")
 
     def _install(self, patch: Patch, earlier: _Outcome | None) -> None:
         outcome = _Outcome("active")
@@ -228,7 +228,7 @@ def _exists(module: str) -> bool:
     top, *rest = module.split(".")
     try:
         spec = importlib.util.find_spec(top)
-    except ValueError:  # imported already, by something that left it no spec
+    except ValueError:  # It has been imported in a way that left it no spec.
         return True
     for part in rest:
         if spec is None or spec.submodule_search_locations is None:

@@ -35,13 +35,13 @@ class Patch:
     # None for an optional feature of the patches in `requires`, which ask the engine whether it is active.
     install: "Callable[[ModuleType, Ledger], None] | None" = field(compare=False)
     family: str | None = None
-    # Given the module, says why the patch must stay out: other code has taken over what it would change.
+    # Given the module, returns a reason if other code has replaced what this patch would change.
     superseded: Callable[[ModuleType], str | None] = field(default=lambda _: None, compare=False)
     # What the report calls it, if neither its family nor its module will do.
     label: str | None = None
     # The names of patches to the same module that must be active first.
     requires: tuple[str, ...] = ()
-    # The patch is only tried in case it fits, so a failed check is no reason for a warning.
+    # The patch is optional for this family, so a failed check gives no warning.
     offered: bool = False
     # For a patch to shared code: the families that it is for. None is all of them.
     serves: frozenset[str] | None = field(default=None, compare=False)
@@ -90,5 +90,5 @@ def origin(function: Callable[..., Any]) -> str:
 def home(function: Any) -> str:
     """The module whose globals this function uses. `functools.wraps` copies ``__module__``, but cannot copy those."""
     names = getattr(function, "__globals__", {})
-    # A copy of a module's globals keeps its spec, whatever it is then called.
+    # A copy of a module's globals keeps the module's spec, even if the copy is renamed.
     return COPIES.get(getattr(names.get("__spec__"), "name", ""), str(names.get("__name__", "other code")))

@@ -6,7 +6,7 @@ import torch
 
 
 class View:
-    """Plain enough for torch.compile to trace."""
+    """Reads every attribute from `target`, except those that are swapped. torch.compile can trace it."""
 
     def __init__(self, target: Any, **swapped: Any) -> None:
         self._target = target
@@ -18,7 +18,7 @@ class View:
 
 
 class LayerView(View):
-    """For one eager call, in which other people's code may be handed it: it passes for the layer, and writes to it."""
+    """A view for one eager call. Hooks may receive it, so it compares equal to the layer and writes to the layer."""
 
     def __init__(self, layer: torch.nn.Module, **swapped: Any) -> None:
         # Copying the attributes is cheaper than a dozen lookups that fail first, and decoding is bound by the host.
@@ -40,7 +40,7 @@ class LayerView(View):
 
 
 def shallow_copy(module: torch.nn.Module, **swapped: Any) -> Any:
-    """A second instance with the same weights and children, whose own methods see what was swapped too."""
+    """A second instance with the same weights and children. Unlike a view's, its methods see the swapped attributes."""
     other = object.__new__(type(module))
     vars(other).update(vars(module), **swapped)
     return other
