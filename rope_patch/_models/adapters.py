@@ -26,8 +26,8 @@ Item = dict[str, Any]
 
 # Besides its grid, these arguments give an image's size, on which its number of tokens depends.
 _SIZES = ("image_sizes", "image_position_ids", "spatial_shapes", "image_merge_sizes")
-_IMAGES_PER_ROW = "batch_num_images"
-IMAGE_KEYS = (*IMAGE.keys, "high_res_pixel_values", "pixel_mask", "pixel_attention_mask", _IMAGES_PER_ROW, *_SIZES)
+IMAGES_PER_ROW = "batch_num_images"
+IMAGE_KEYS = (*IMAGE.keys, "high_res_pixel_values", "pixel_mask", "pixel_attention_mask", IMAGES_PER_ROW, *_SIZES)
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class MediaAdapter:
             tiles = zip(*_filled_tiles(leading).nonzero(), strict=True)
             return [{key: value[row, tile][None, None] for key, value in values.items()} for row, tile in tiles]
         # LLaVA-OneVision cuts an image into tiles only if it is alone in its row, which is also its default.
-        if _IMAGES_PER_ROW in values and values.pop(_IMAGES_PER_ROW).max() > 1:
+        if IMAGES_PER_ROW in values and values.pop(IMAGES_PER_ROW).max() > 1:
             return None
         # With a grid, the pixels have one row for each patch. Every other argument has one for each item.
         lengths = [1] * len(leading)

@@ -13,8 +13,8 @@ from rope_patch._batch.host import to_host
 from rope_patch._batch.media import IMAGE
 from rope_patch._integrations.trl.models import takes_only_images
 from rope_patch._models import adapters
-from rope_patch._models.adapters import MediaAdapter
-from rope_patch._patching import Function
+from rope_patch._models.adapters import IMAGES_PER_ROW, Item, MediaAdapter
+from rope_patch._patching import Function, parameter_names
 from rope_patch._reporting import notices
 
 # In a batch: for each row, a list with the tensors of each of its images or tiles. TRL shuffles it like any list.
@@ -59,9 +59,16 @@ def are_uneven(batch: Mapping[str, Any]) -> bool:
     return isinstance(pixels, Tensor) and counts is not None and list(counts) != [1] * len(pixels)
 
 
-def of(model: Any, adapter: MediaAdapter, batch: Mapping[str, Any], ids: Tensor) -> list[list[adapters.Item]] | None:
-    (placeholders,) = to_host([ids.eq(adapters.image_token(adapters.find(model)[0])).sum(1)])
-    return adapter.by_row(batch, IMAGE, batch.get("num_images"), placeholders)
+def of(model: Any, adapter: MediaAdapter, batch: Mapping[str, Any], ids: Tensor) -> list[list[Item]] | None:
+    """Each row's images or tiles, or None if that would take a guess."""
+    joining = adapters.find(model)[0]
+    (placeholders,) = to_host([ids.eq(adapters.image_token(joining)).sum(1)])
+    by_row = adapter.by_row({**batch, IMAGES_PER_ROW: None}, IMAGE, batch.get("num_images"), placeholders)
+    # LLaVA-OneVision must know which images share a row, and TRL drops that. A row's first image carries the count.
+    for row in by_row if by_row and IMAGES_PER_ROW in parameter_names(type(joining).forward) else ():
+        for index, item in enumerate(row):
+            item[IMAGES_PER_ROW] = ids.new_tensor([] if index else [len(row)])
+    return by_row
 
 
 def carried(model: Any, adapter: MediaAdapter, batch: dict[str, Any]) -> dict[str, Any]:
@@ -77,7 +84,7 @@ def carried(model: Any, adapter: MediaAdapter, batch: dict[str, Any]) -> dict[st
     return {**{key: value for key, value in batch.items() if key not in adapters.IMAGE_KEYS}, KEY: by_row}
 
 
-def _trl_agrees(adapter: MediaAdapter, batch: dict[str, Any], by_row: list[list[adapters.Item]]) -> bool:
+def _trl_agrees(adapter: MediaAdapter, batch: dict[str, Any], by_row: list[list[Item]]) -> bool:
     """A micro-batch of text-only rows would get empty pixel tensors, so such rows never count as agreeing."""
     with contextlib.suppress(RuntimeError, ValueError):
         pixels = sys.modules["trl.trainer.utils"].split_pixel_values_by_grid(batch)[IMAGE.pixels]

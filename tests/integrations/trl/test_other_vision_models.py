@@ -29,9 +29,8 @@ QUICK = {("gemma3", "GRPO"), ("idefics3", "GRPO"), ("llava", "DPO"), ("gemma3", 
 
 
 def images_of(kind):
-    # PaliGemma's processor takes no text-only row, and TRL does not tell OneVision that a row has several images.
+    # PaliGemma's processor takes no text-only row.
     sizes = [[(16, 16)], *SIZES[1:3], [(16, 16)]] if kind == "paligemma" else SIZES
-    sizes = [own[:1] for own in sizes] if kind == "llava_onevision" else sizes
     return [[noise(10 * row + index, *size) for index, size in enumerate(own)] for row, own in enumerate(sizes)]
 
 
@@ -160,7 +159,9 @@ def test_preferences_with_images_in_messages_train_as_unpatched_with_a_column(ki
     expected = step(in_messages=False)
     rope_patch.apply(strict=True)
     assert (step(in_messages=True) - expected).norm() < 2e-3 * expected.norm()
-    assert optimisations.summary()[0].saved > 0.1
+    # OneVision shares nothing in a batch that has a row with several images, and this is the only batch.
+    saving = optimisations.summary()[0]
+    assert "cannot be taken apart" in saving.detail if kind == "llava_onevision" else saving.saved > 0.1
 
 
 @pytest.mark.parametrize(("kind", "name"), cases("SFT", "packing", "padding_free"))
