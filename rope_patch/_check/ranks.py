@@ -1,4 +1,4 @@
-"""What keeps a check on several ranks from hanging."""
+"""Keeps the ranks of a distributed run from waiting for each other during a check."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,10 +13,10 @@ from rope_patch._integrations.accelerate import context_parallel
 from rope_patch._models import distributed
 
 
-def of_the_first(arguments: Arguments, current: ForwardContext) -> tuple[dict[str, Any], ForwardContext]:
-    """Rank 0's batch. With the same one, all ranks make the same calls, and fail in the same ones."""
+def broadcast_from_rank_zero(arguments: Arguments, current: ForwardContext) -> tuple[dict[str, Any], ForwardContext]:
+    """Give every rank the batch of rank 0, so that all make the same calls and fail in the same ones."""
     settings = {name: getattr(current, name) for name in ("savings", "labels", "label_shift", "prompt_length")}
-    # Only tensors on a device are moved, and each rank moves them back to its own.
+    # Tensors on a device travel by way of the host, and each rank moves them to its own device.
     sent: list[Any] = [
         {
             key: (value.detach().cpu(), True) if not getattr(value, "is_cpu", True) else (value, False)
@@ -32,7 +32,7 @@ def of_the_first(arguments: Arguments, current: ForwardContext) -> tuple[dict[st
     return first, replace(current, **settings)
 
 
-def refuse_parts_of_rows(text_model: Any) -> None:
+def refuse_sequence_parallelism(text_model: Any) -> None:
     if distributed.several_ranks() and any(
         library._has_part_of_a_row(text_model, {}) for library in (context_parallel, deepspeed)
     ):

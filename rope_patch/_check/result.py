@@ -12,7 +12,12 @@ _NEGLIGIBLE = 0.02
 
 
 class Unchecked(RopePatchError):
-    """There is nothing to compare this batch with, which says nothing against it."""
+    """The comparison cannot be made. This does not mean that the run is wrong."""
+
+
+def describe_error(error: Exception) -> str:
+    text = " ".join(str(error).split())[:400]
+    return text if isinstance(error, Unchecked) else f"{type(error).__name__}: {text}"
 
 
 @dataclass(frozen=True)
@@ -27,15 +32,15 @@ class Place:
 
 @dataclass(frozen=True)
 class Errors:
-    """How far one way of running a batch is from its samples alone."""
+    """How far the patched or the unpatched log-probs of a batch are from those of its samples alone."""
 
     samples_off: int = 0
     # In nats.
     largest: float = 0.0
     worst: Place | None = None
-    # How much of the bound the worst sample takes. Above 1, it is off.
+    # The worst sample's error, relative to the tolerance for rounding. Above 1, the sample is wrong.
     share_of_bound: float = 0.0
-    # Why there are no scores.
+    # The error that the model raised, if any.
     failure: str | None = None
 
     @property
@@ -46,7 +51,7 @@ class Errors:
 @dataclass(frozen=True)
 class Finding:
     text: str
-    # Its folders under patches/, with spaces between them.
+    # The folders under patches/ that describe it, separated by spaces.
     pages: str = ""
 
     def __str__(self) -> str:
@@ -66,16 +71,16 @@ class Result:
     # The error that rounding could hide, in nats: at one token, and at every token of a sample.
     token_bound: float = 0.0
     mean_bound: float = 0.0
-    # Wrong whether patched or not.
+    # What is wrong both patched and unpatched.
     faults: tuple[Finding, ...] = ()
-    # The known causes of stock's errors.
+    # The known causes of the unpatched errors.
     causes: tuple[Finding, ...] = ()
-    # Repairs of the data or the model, which stock's scores have had the benefit of.
+    # Earlier fixes to the data or the model. They cannot be suspended, so the unpatched pass had them too.
     mended_earlier: tuple[Finding, ...] = ()
     notes: tuple[Finding, ...] = ()
     # The relative error of the patched run's gradients, if they were compared.
     gradient_error: float | None = None
-    # Where its loss or gradients are off by more than rounding.
+    # How its loss, gradients or predictions differ by more than rounding explains.
     mismatches: tuple[Finding, ...] = ()
 
     @property
@@ -94,68 +99,74 @@ class Result:
         now, without = ("right" if ok else "WRONG" for ok in (self.ok, self.stock_ok))
         headline = f"rope_patch.check: this run is {now}. Without the plugin it would be {without}."
         leading = [_wrapped(str(finding)) for finding in (*self.faults, *self.mismatches)]
+        counts = f"batches: {self.batches}, samples: {self.samples}, tokens: {self.tokens:,}"
         table = [
-            f"  {self.model} in {self.dtype}; batches {self.batches}, samples {self.samples}, tokens {self.tokens:,}",
-            f"  {'':<9}{'samples off':<14}{'largest error':<16}at",
+            f"  {self.model} in {self.dtype}; {counts}",
+            "  Each sample's log-probs in the batch were compared with those that it gets alone.",
+            f"  {'':<11}{'wrong samples':<16}{'largest error':<16}where",
             self._row("patched", self.patched),
-            self._row("stock", self.stock),
+            self._row("unpatched", self.stock),
         ]
-        # A table without a sample that is off would seem to contradict a fault that the samples have alone too.
+        # A table with no wrong sample would seem to contradict a fault that was found in another way.
         table = table[:1] if leading and self.patched.ok and self.stock.ok else table
         return "\n".join([headline, *leading, *table, *(_wrapped(str(sentence)) for sentence in self._sentences())])
 
     def _row(self, label: str, errors: Errors) -> str:
         if (worst := errors.worst) is None or errors.failure:
-            return f"  {label:<9}{'fails' if errors.failure else 'not compared'}"
+            return f"  {label:<11}{'fails' if errors.failure else 'not compared'}"
         place = f"batch {worst.batch}, sample {worst.sample}: row {worst.row}, column {worst.column}"
         place += "" if worst.token is None else f", token {worst.token}"
-        return f"  {label:<9}{f'{errors.samples_off} of {self.samples}':<14}{f'{errors.largest:.2g} nats':<16}{place}"
+        return f"  {label:<11}{f'{errors.samples_off} of {self.samples}':<16}{f'{errors.largest:.2g} nats':<16}{place}"
 
     def _sentences(self) -> list[str | Finding]:
-        said: list[str | Finding] = []
+        sentences: list[str | Finding] = []
         for subject, errors in (("As it runs now", self.patched), ("Without the plugin", self.stock)):
             if errors.failure:
-                said.append(f"{subject}, a batch fails: {errors.failure}")
+                sentences.append(f"{subject}, a batch fails: {errors.failure}")
             elif errors.samples_off:
                 off = f"{errors.samples_off} of {self.samples} samples are off by up to {errors.largest:.2g} nats"
-                said.append(f"{subject}, {off}.")
-        lead = "Repaired, though stock's scores show no error above rounding" if self.stock.ok else "Cause"
-        said += [f"{lead}: {cause}" for cause in self.causes]
-        said += [f"Repaired earlier, also for stock's scores above: {each}" for each in self.mended_earlier]
+                sentences.append(f"{subject}, {off}.")
+        lead = "Fixed, though the unpatched error was too small to see" if self.stock.ok else "Cause"
+        sentences += [f"{lead}: {cause}" for cause in self.causes]
+        sentences += [
+            f"Fixed before the check, so the unpatched row does not show it: {fix}" for fix in self.mended_earlier
+        ]
         if self.gradient_error is not None and not self.mismatches:
-            said.append(f"The loss and the gradients agree; the gradients differ by {self.gradient_error:.2%}.")
+            sentences.append(
+                f"The model's loss and gradients are right too (gradient error: {self.gradient_error:.2%})."
+            )
         if self.token_bound > _NEGLIGIBLE:
-            said.append(
+            sentences.append(
                 f"Rounding could hide a fault of up to {self.token_bound:.2g} nats at one token, or "
-                f"{self.mean_bound:.2g} at every token."
+                f"{self.mean_bound:.2g} nats at every token."
                 + ("" if self.dtype == "float32" else " A check in float32 sees far smaller ones.")
             )
-        return [*said, *self.notes]
+        return [*sentences, *self.notes]
 
 
 def combined(results: Sequence[Result]) -> Result:
     """One result for several batches, which are numbered in this order."""
 
     def every(name: str) -> list[Any]:
-        return [getattr(each, name) for each in results]
+        return [getattr(result, name) for result in results]
 
     fields: dict[str, Any] = {name: _worst_of(every(name)) for name in ("patched", "stock")}
     fields |= {name: sum(every(name)) for name in ("batches", "samples", "tokens")}
     fields |= {name: max(every(name)) for name in ("token_bound", "mean_bound")}
     fields["gradient_error"] = max((error for error in every("gradient_error") if error is not None), default=None)
     for name in ("faults", "causes", "mended_earlier", "notes", "mismatches"):
-        fields[name] = tuple(dict.fromkeys(finding for each in every(name) for finding in each))
+        fields[name] = tuple(dict.fromkeys(finding for findings in every(name) for finding in findings))
     return replace(results[0], **fields)
 
 
 def _worst_of(batches: list[Errors]) -> Errors:
     number, worst = max(enumerate(batches), key=lambda pair: (pair[1].samples_off > 0, pair[1].largest))
     return Errors(
-        sum(each.samples_off for each in batches),
+        sum(batch.samples_off for batch in batches),
         worst.largest,
         worst.worst and replace(worst.worst, batch=number),
-        max(each.share_of_bound for each in batches),
-        next((each.failure for each in batches if each.failure), None),
+        max(batch.share_of_bound for batch in batches),
+        next((batch.failure for batch in batches if batch.failure), None),
     )
 
 

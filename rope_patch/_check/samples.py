@@ -1,4 +1,4 @@
-"""Takes a batch apart into its samples, each with the arguments of the plainest call that scores it."""
+"""Splits a batch into its samples, each with the arguments that score it alone and unpadded."""
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -14,7 +14,7 @@ from rope_patch._batch.samples import starts_from_numbers
 from rope_patch._check.result import Unchecked
 from rope_patch._forward.layout import ROW_ARGUMENTS, has_a_value_per_token
 
-_ABOUT_THE_BATCH = (*ROW_ARGUMENTS, "packed_seq_lengths", "attention_mask", "position_ids")
+_LAYOUT_ARGUMENTS = (*ROW_ARGUMENTS, "packed_seq_lengths", "attention_mask", "position_ids")
 
 
 @dataclass
@@ -29,21 +29,21 @@ class Sample:
 
 
 def take_apart(arguments: Arguments, batch: Batch) -> list[Sample]:
-    """With the arguments that have a value for each token, and those that are no tensors."""
+    """Each sample gets its slice of the per-token arguments, and the scalar options. `media.assign` adds the rest."""
     attention_mask = (
         torch.ones(batch.rows, batch.length, dtype=torch.bool) if batch.attention_mask is None else batch.attention_mask
     )
     rows, columns = attention_mask.nonzero().T
     edges = [*_starts(arguments, batch, attention_mask)[attention_mask].nonzero()[:, 0].tolist(), len(rows)]
     ids = arguments["input_ids"].cpu() if "input_ids" in arguments else torch.full(attention_mask.shape, -1)
-    kept = {key: value for key, value in arguments.items() if key not in _ABOUT_THE_BATCH}
-    for_tokens = {key: value for key, value in kept.items() if _is_for_tokens(key, value, batch)}
+    kept = {key: value for key, value in arguments.items() if key not in _LAYOUT_ARGUMENTS}
+    per_token = {key: value for key, value in kept.items() if _is_per_token(key, value, batch)}
     options = {key: value for key, value in kept.items() if isinstance(value, bool | int | float | str)}
     samples = []
     for start, end in pairwise(edges):
         row, own = int(rows[start]), columns[start:end]
         _refuse_custom_mask(arguments, row, own)
-        alone = {key: value[row, own][None] for key, value in for_tokens.items()}
+        alone = {key: value[row, own][None] for key, value in per_token.items()}
         alone.update(options, use_cache=False, attention_mask=batch.on_device(torch.ones_like(own)[None]))
         if (positions := _own_positions(arguments, batch, row, own)) is not None:
             alone["position_ids"] = positions
@@ -51,42 +51,42 @@ def take_apart(arguments: Arguments, batch: Batch) -> list[Sample]:
     return samples
 
 
-def with_another_ending(sample: Sample) -> tuple[Sample, int] | None:
-    """Other tokens from some place on, and that place. None where the earlier ones may be meant to see them."""
+def with_another_suffix(sample: Sample) -> tuple[Sample, int] | None:
+    """The sample with its later tokens replaced, and where those start. None if attention may be bidirectional."""
     own = sample.arguments
-    # An image's closing token stays, and one of plain text, which is repeated.
+    # The last image keeps its closing token and one token of text, which then fills the suffix.
     start = max([len(sample.ids) // 2, *(sample.slots.nonzero()[-1:, 0] + 3).tolist()])
     if "input_ids" not in own or "token_type_ids" in own or own.get("is_causal") is False or start >= len(sample.ids):
         return None
-    ids, shown = sample.ids.clone(), own["input_ids"].clone()
-    ids[start:], shown[0, start:] = ids[start - 1], shown[0, start - 1]
-    return replace(sample, ids=ids, arguments={**own, "input_ids": shown}), start
+    ids, passed = sample.ids.clone(), own["input_ids"].clone()
+    ids[start:], passed[0, start:] = ids[start - 1], passed[0, start - 1]
+    return replace(sample, ids=ids, arguments={**own, "input_ids": passed}), start
 
 
-def left_over(arguments: Arguments, batch: Batch) -> dict[str, Any]:
+def media_arguments(arguments: Arguments, batch: Batch) -> dict[str, Any]:
     """The arguments that `take_apart` gives to no sample: pixels, grids, sounds and their sizes."""
     return {
         key: value
         for key, value in arguments.items()
-        if isinstance(value, Tensor | list | tuple) and key not in (*_ABOUT_THE_BATCH, TYPES)
-        if not _is_for_tokens(key, value, batch)
+        if isinstance(value, Tensor | list | tuple) and key not in (*_LAYOUT_ARGUMENTS, TYPES)
+        if not _is_per_token(key, value, batch)
     }
 
 
-def _is_for_tokens(key: str, value: Any, batch: Batch) -> bool:
+def _is_per_token(key: str, value: Any, batch: Batch) -> bool:
     shaped = isinstance(value, Tensor) and has_a_value_per_token(key, value, batch)
     return shaped and not key.startswith("pixel") and not key.endswith("_thw")
 
 
 def _starts(arguments: Arguments, batch: Batch, attention_mask: Tensor) -> Tensor:
-    """Every way in which a collator may mean a boundary, whether or not the model follows it."""
+    """Where samples start, by any convention that collators use, whether or not the model follows it."""
     starts, mask = (
         batch.first_tokens() | (attention_mask & (attention_mask.cumsum(1) == 1)),
         arguments.get("attention_mask"),
     )
     if mask is None and batch.unclear is not None:
         raise Unchecked(
-            "Some position ids fall or repeat, but do not read as packed samples. Pass cu_seq_lens_q if they are "
+            "Some position ids fall or repeat, but do not look like packed samples. Pass cu_seq_lens_q if they are "
             "meant as packing, and an attention_mask if not."
         )
     if has_mrope_ids(arguments):
@@ -113,7 +113,7 @@ def _refuse_custom_mask(arguments: Arguments, row: int, columns: Tensor) -> None
 
 
 def _own_positions(arguments: Arguments, batch: Batch, row: int, columns: Tensor) -> Tensor | None:
-    """The caller's, unless they only count on by one, as the model would by itself."""
+    """The sample's position ids, or None if they are consecutive, as the model's default ones are."""
     if (given := arguments.get("position_ids")) is None:
         return None
     own = given[..., row % given.shape[-2], columns][..., None, :]

@@ -9,8 +9,8 @@ import torch
 import wrapt
 
 from rope_patch._batch.arguments import tokens_of
-from rope_patch._check import scoring
-from rope_patch._check.comparison import check_collated
+from rope_patch._check import scoring, trainer_step
+from rope_patch._check.batch import check_collated
 from rope_patch._check.result import Finding, Result, Unchecked, combined
 from rope_patch._generation import logprob_gap
 from rope_patch._models import backbones, distributed
@@ -20,8 +20,8 @@ from rope_patch._rotary import sample_lengths
 from rope_patch._rotary.settings import read_scaling
 
 BATCHES = 3
-# Only the outermost call counts. PEFT calls its model's forward directly, and DataParallel calls copies in threads.
-_WAYS_IN = (
+# Only the outermost of these calls is checked. PEFT skips its model's `__call__`, and DataParallel calls replicas.
+_MODEL_CALLS = (
     ("transformers.modeling_utils", "PreTrainedModel", "__call__"),
     ("peft.tuners.tuners_utils", "BaseTuner", "forward"),
     ("torch.nn", "DataParallel", "forward"),
@@ -29,10 +29,10 @@ _WAYS_IN = (
 
 
 class Watch:
-    """From when it is made until it is closed.
+    """Intercepts model calls and a trainer's first step, from when it is created until it is closed.
 
     Args:
-        model: Watch only this one.
+        model: The only model to check. By default, any model is.
         after_each: Called once a batch has been checked, before the model gets it.
     """
 
@@ -40,18 +40,21 @@ class Watch:
         # For each batch, its result or why it has none.
         self.outcomes: list[Result | str] = []
         self._only, self._after_each = model, after_each
+        # Whether a trainer's first `training_step` is running, after which its loss is compared.
+        self.in_first_step = False
         self._ledger, self._is_open, self._inside = Ledger(), True, False
         self._models = weakref.WeakSet(() if model is None else filter(backbones.is_model, model.modules()))
         self._trainer: Any = None
-        self._rollouts: tuple[str, bool] | None = None
-        self._cover_ways_in()
+        # What was found about the trainer's "step" and its "rollouts", and whether that is a fault.
+        self._findings: dict[str, tuple[Finding, bool] | None] = {}
+        self.intercept()
         self.wrap("transformers.trainer", "Trainer", "compute_loss_context_manager", self._noting_the_trainer)
         self.wrap("rope_patch._patching.engine", "Engine", "apply", self._staying_on_top)
         if model is None:
             self.wrap("transformers.modeling_utils", "PreTrainedModel", "post_init", self._remembering)
 
     def wrap(self, module: str, owner: str, name: str, build: Callable[[Function], Function]) -> None:
-        """Wrap a method, or with no owner a function, now or when its module is imported."""
+        """Wrap a method, or a function if `owner` is empty, as soon as its module is imported."""
 
         def install(imported: Any) -> None:
             holder = getattr(imported, owner) if owner else imported
@@ -60,48 +63,71 @@ class Watch:
 
         wrapt.register_post_import_hook(install, module)
 
+    def intercept(self) -> None:
+        """Put the wrappers in place, or back on top of those that other code has added since."""
+        for place in _MODEL_CALLS:
+            self.wrap(*place, self._checking)
+        self.wrap("transformers.trainer", "Trainer", "training_step", self._comparing_the_first_step)
+
     def close(self) -> None:
         self._is_open, self._only, self._trainer = False, None, None
         self._ledger.undo()
 
     def verdict(self, of_all_ranks: bool) -> Result | str:
         """The result so far, or why there is none."""
-        own = tuple(self._with_rollouts(outcome) for outcome in self.outcomes)
-        # Ranks that share their weights have checked the same batches.
-        outcomes = [
-            each for rank in dict.fromkeys(distributed.from_every_rank(own) if of_all_ranks else [own]) for each in rank
-        ]
-        reasons = list(dict.fromkeys(each for each in outcomes if isinstance(each, str)))
-        if not (results := [each for each in outcomes if isinstance(each, Result)]):
-            return " ".join(reasons) or "No model of transformers was given a batch with gradients on."
+        gap = None if self._trainer is None else logprob_gap.running_for(self._trainer.model)
+        # The latest gap is kept, since it is reset at each log.
+        if gap is not None and (rollouts := gap.verdict()):
+            self._findings["rollouts"] = Finding(f"The {rollouts[0]}"), rollouts[1]
+        own = tuple(self.outcomes), tuple(self._findings.items())
+        ranks = distributed.from_every_rank(own) if of_all_ranks else [own]
+        # Ranks with sharded weights have checked the same batches, which count once.
+        outcomes = [outcome for of_rank in dict.fromkeys(rank[0] for rank in ranks) for outcome in of_rank]
+        # One finding on each topic is enough, and a fault on any rank comes first.
+        findings: dict[str, tuple[Finding, bool]] = {}
+        for topic, found in (item for _, items in ranks for item in items):
+            if found is not None and (topic not in findings or found[1] > findings[topic][1]):
+                findings[topic] = found
+        faults = {topic: finding for topic, (finding, is_fault) in findings.items() if is_fault}
+        reasons = list(dict.fromkeys(outcome for outcome in outcomes if isinstance(outcome, str)))
+        if not (results := [outcome for outcome in outcomes if isinstance(outcome, Result)]):
+            reasons = reasons or ["No model of transformers was given a batch with gradients on."]
+            return " ".join([*reasons, *map(str, faults.values())])
         result = combined(results)
+        notes = [finding for finding, is_fault in findings.values() if not is_fault]
+        notes += [Finding(f"A batch was not checked. {reason}") for reason in reasons]
         return replace(
-            result, notes=(*result.notes, *(Finding(f"A batch was not checked. {each}") for each in reasons))
+            result,
+            # Wrong rollouts may be wrong unpatched too, while a wrong step is due to the optimisations.
+            faults=(*result.faults, *filter(None, [faults.get("rollouts")])),
+            mismatches=(*result.mismatches, *filter(None, [faults.get("step")])),
+            notes=(*result.notes, *notes),
         )
 
-    def _with_rollouts(self, outcome: Result | str) -> Result | str:
-        gap = None if self._trainer is None else logprob_gap.running_for(self._trainer.model)
-        # The latest is kept, since the gap is forgotten at each log.
-        self._rollouts = (gap and gap.verdict()) or self._rollouts
-        if isinstance(outcome, str) or self._rollouts is None:
-            return outcome
-        text, is_fault = self._rollouts
-        if is_fault:
-            return replace(outcome, faults=(*outcome.faults, Finding(f"The {text}")))
-        return replace(outcome, notes=(*outcome.notes, Finding(f"The {text}")))
-
-    def _cover_ways_in(self) -> None:
-        for place in _WAYS_IN:
-            self.wrap(*place, self._checking)
-
     def _staying_on_top(self, apply: Function) -> Function:
-        """A patch that is put in later, as after `revert`, would take the calls before they are checked."""
+        """A patch that is installed later, as after `revert`, would get the calls before they are checked."""
 
-        def apply_and_cover(*args: Any, **kwargs: Any) -> None:
+        def apply_and_intercept(*args: Any, **kwargs: Any) -> None:
             apply(*args, **kwargs)
-            self._cover_ways_in()
+            self.intercept()
 
-        return apply_and_cover
+        return apply_and_intercept
+
+    def _comparing_the_first_step(self, training_step: Function) -> Function:
+        def step(trainer: Any, model: Any, inputs: Any, num_items_in_batch: Any = None, **kwargs: Any) -> Any:
+            is_watched = self._only is None or self._only is trainer.model
+            if not is_watched or self.in_first_step or "step" in self._findings:
+                return training_step(trainer, model, inputs, num_items_in_batch, **kwargs)
+            self.in_first_step = True
+            try:
+                loss = training_step(trainer, model, inputs, num_items_in_batch, **kwargs)
+                self._inside = True
+                self._findings["step"] = trainer_step.check_step(trainer, inputs, num_items_in_batch)
+                return loss
+            finally:
+                self.in_first_step = self._inside = False
+
+        return step
 
     def _noting_the_trainer(self, method: Function) -> Function:
         def note(trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -120,21 +146,21 @@ class Watch:
     def _checking(self, original: Function) -> Function:
         @torch.compiler.disable(recursive=False)
         def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            # Some trainers route their loss through the model's `__call__`, with arguments of their own.
+            # Some trainers send their loss through the model's `__call__`, with arguments of their own.
             if self._inside or (args and not isinstance(args[0], torch.Tensor | None)):
                 return original(module, *args, **kwargs)
             self._inside = True
             try:
                 if torch.is_grad_enabled():
-                    look_at(module, args, kwargs)
+                    check_call(module, args, kwargs)
                 return original(module, *args, **kwargs)
             finally:
                 self._inside = False
 
-        look_at = torch.compiler.disable(self._look_at)
+        check_call = torch.compiler.disable(self._check_call)
         return call
 
-    def _look_at(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _check_call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         model: Any = next(filter(backbones.is_model, module.modules()), None)
         if model is None or (self._only is not None and model not in self._models):
             return
@@ -142,8 +168,8 @@ class Watch:
         if tokens_of(arguments) is None:
             return
         if not scoring.has_head(model):
-            # A fused loss calls the layers, and applies the head by itself.
-            owners = (each for each in self._models if scoring.has_head(each) and model in each.modules())
+            # A fused loss calls the backbone and applies the head itself, so the model with that head is checked.
+            owners = (owner for owner in self._models if scoring.has_head(owner) and model in owner.modules())
             module = next(owners, module)
         if len(self.outcomes) < BATCHES:
             try:
@@ -162,6 +188,6 @@ class Watch:
 def _require_own_frequencies(model: Any, arguments: dict[str, Any]) -> None:
     if sample_lengths.are_shared() and read_scaling(model.config).regime(tokens_of(arguments).shape[1]):
         raise Unchecked(
-            "Its rows have the LongRoPE frequencies of the longest, as their rollouts had, so they may differ from "
-            "the samples alone."
+            "To match their rollouts, all its rows use the LongRoPE frequencies of the longest. They are therefore "
+            "expected to differ from the samples alone."
         )

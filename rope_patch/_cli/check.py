@@ -29,16 +29,18 @@ _OWN_RANKS = "The script starts its own ranks. Start them with `torchrun -m rope
 
 
 class _Stop(BaseException):
-    """Not an Exception, which a training loop may catch."""
+    """Ends the script. It is no `Exception`, since a training loop may catch those."""
 
 
 class _Stopper:
+    """Stops the script once there is a verdict, or when it is about to save a model or start other processes."""
+
     def __init__(self) -> None:
         self.verdict: Result | str | None = None
         self.steps = 0
         self.watch = Watch(after_each=self._after_batch)
         self.gap: LogProbGap | None = None
-        self.watch.wrap("transformers.trainer", "Trainer", "train", self._comparing_rollouts)
+        self.watch.wrap("transformers.trainer", "Trainer", "train", self._preparing_for_trainer)
         for place in _SAVERS:
             self.watch.wrap(*place, self._not_after_training)
         for place in _LAUNCHERS:
@@ -46,26 +48,27 @@ class _Stopper:
 
     def before_step(self, *_: Any) -> None:
         self.steps += 1
-        # Every rank comes here, however many batches it has had.
+        # Several ranks stop here, since each reaches this point however many batches it has had.
         if distributed.several_ranks() or self.steps >= BATCHES:
             self._stop(self.verdict or self.watch.verdict(of_all_ranks=True))
         if self.gap is not None:  # The rollouts so far are from the weights before this step.
             self.gap.end_step()
             self.gap.begin_step()
 
-    def _comparing_rollouts(self, train: Function) -> Function:
-        def train_and_compare(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _preparing_for_trainer(self, train: Function) -> Function:
+        def prepare_and_train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            self.watch.intercept()  # Unsloth replaces `training_step` when it loads a model.
             if hasattr(trainer.args, "num_generations"):
                 self.gap = LogProbGap(trainer.model, trainer.args)
                 self.gap.begin_step()
             return train(trainer, *args, **kwargs)
 
-        return train_and_compare
+        return prepare_and_train
 
     def _after_batch(self) -> None:
-        last = self.watch.outcomes[-1]
-        enough = len(self.watch.outcomes) == BATCHES or (isinstance(last, Result) and not last.ok)
-        if enough and not distributed.several_ranks():
+        verdict = self.watch.verdict(of_all_ranks=False)
+        has_enough = len(self.watch.outcomes) == BATCHES and not self.watch.in_first_step
+        if (has_enough or (isinstance(verdict, Result) and not verdict.ok)) and not distributed.several_ranks():
             self._stop()
 
     def _not_after_training(self, save: Function) -> Function:
@@ -88,7 +91,7 @@ def main(script: str, *arguments: str, as_json: bool) -> int:
         except _Stop:
             pass
         except (Exception, SystemExit) as error:
-            # Once it has been stopped, its cleaning up may fail for that very reason.
+            # An error after the stop comes from the script's own cleanup, and is not its fault.
             if stopper.verdict is None and not (isinstance(error, SystemExit) and not error.code):
                 traceback.print_exc()
                 failure = f"{type(error).__name__}: {error}"

@@ -125,7 +125,7 @@ def test_a_choice_of_expert_that_rounding_tips_is_no_fault(tips, monkeypatch):
 
     with model.model.norm.register_forward_hook(slightly_off):
         assert rope_patch.check(model, batch).patched.samples_off == 2
-    monkeypatch.setattr("rope_patch._check.bound.FURTHER_DRAWS", 0)
+    monkeypatch.setattr("rope_patch._check.rounding.FURTHER_DRAWS", 0)
     assert not rope_patch.check(model, batch).ok
 
 

@@ -11,6 +11,7 @@ import rope_patch
 from rope_patch.testing import tiny_processor
 from rope_patch.testing._processors import IMAGE
 from tests.check.batches import packed, words
+from tests.check.test_trainer_step import AGREES
 from tests.forward.vision.reference import model_of
 from tests.forward.vision.training import QUIET
 from tests.integrations.trl import test_token_savings as runs
@@ -20,6 +21,7 @@ from tests.integrations.trl import test_token_savings as runs
     ("kind", "family", "lora"),
     [
         ("grpo", "qwen3_vl", True),
+        ("rloo", "llama", False),
         ("dpo", "qwen3", False),
         ("sft", "qwen3_vl", False),
         ("plain", "llama", False),
@@ -41,7 +43,7 @@ def test_a_run_is_checked_as_it_is_and_equals_one_without_the_check(kind, family
     assert torch.equal(checked[0], moved) and checked[1:] == (logs, saved)
     printed = words(capsys.readouterr().out)
     assert printed.count("rope_patch.check: this run is right") == 1
-    assert "each token computed once" in printed
+    assert "each token computed once" in printed and AGREES in printed
 
 
 def packing_trainer(folder, model):
@@ -83,8 +85,9 @@ def test_distillation_is_checked(tmp_path, capsys):
         "processing_class": tiny_processor("qwen3", "left"),
         "callbacks": [rope_patch.RopePatchCallback(check=True)],
     }
-    trl.DistillationTrainer(model_of("qwen3"), model_of("qwen3"), args, dataset, **options).train()
-    assert "this run is right" in capsys.readouterr().out
+    trl.DistillationTrainer(model_of("qwen3"), model_of("llama"), args, dataset, **options).train()
+    printed = words(capsys.readouterr().out)
+    assert "this run is right" in printed and AGREES in printed
 
 
 @pytest.mark.parametrize(
@@ -101,4 +104,4 @@ def test_lost_pixels_lead_the_verdict_with_advice_that_fits_the_collator(collato
     with pytest.raises(rope_patch.RopePatchError) as verdict:
         transformers.Trainer(model_of("qwen3_vl"), arguments, collator, rows, callbacks=[callback]).train()
     assert str(verdict.value).splitlines()[1].startswith("  Row 0 has image placeholders")
-    assert advice in words(verdict.value) and "samples off" not in words(verdict.value)
+    assert advice in words(verdict.value) and "wrong samples" not in words(verdict.value)
