@@ -86,7 +86,9 @@ class RopePatchCallback(TrainerCallback):
         if is_wrong:
             raise RopePatchError(f"{verdict}\nTraining was stopped. To train all the same, leave out check=True.")
         if isinstance(verdict, str):
-            notices.say_once("unchecked", f"check=True checked nothing, and training goes on. {verdict}")
+            notices.say_once(
+                "unchecked", f"check=True compared no batch with its samples, and training goes on. {verdict}"
+            )
         elif state.is_world_process_zero:
             print(verdict, flush=True)
 

@@ -93,12 +93,15 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         plain = {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()}
-        return {"ok": self.ok, "stock_ok": self.stock_ok, **plain}
+        return {"ok": self.ok, "stock_ok": self.stock_ok if self.batches else None, **plain}
 
     def __repr__(self) -> str:
         now, without = ("right" if ok else "WRONG" for ok in (self.ok, self.stock_ok))
-        headline = f"rope_patch.check: this run is {now}. Without the plugin it would be {without}."
+        headline = f"rope_patch.check: this run is {now}."
         leading = [_wrapped(str(finding)) for finding in (*self.faults, *self.mismatches)]
+        if not self.batches:  # Only the trainer's step was compared, which says nothing of the unpatched run.
+            return "\n".join([headline, *leading, *(_wrapped(str(note)) for note in self.notes)])
+        headline += f" Without the plugin it would be {without}."
         counts = f"batches: {self.batches}, samples: {self.samples}, tokens: {self.tokens:,}"
         table = [
             f"  {self.model} in {self.dtype}; {counts}",

@@ -1,21 +1,26 @@
 """Checks the first training batches on their way into a model, whatever trainer or loop sends them."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 import wrapt
+from torch.utils.hooks import RemovableHandle
 
 from rope_patch._batch.arguments import tokens_of
 from rope_patch._check import scoring, trainer_step
 from rope_patch._check.batch import check_collated
-from rope_patch._check.result import Finding, Result, Unchecked, combined
+from rope_patch._check.result import Errors, Finding, Result, Unchecked, combined
+from rope_patch._forward import support
 from rope_patch._generation import logprob_gap
 from rope_patch._models import backbones, distributed
+from rope_patch._models.code_origin import describe
 from rope_patch._patching import Ledger
 from rope_patch._patching.ledger import Function
+from rope_patch._reporting import notices
 from rope_patch._rotary import sample_lengths
 from rope_patch._rotary.settings import read_scaling
 
@@ -45,6 +50,8 @@ class Watch:
         self._ledger, self._is_open, self._inside = Ledger(), True, False
         self._models = weakref.WeakSet(() if model is None else filter(backbones.is_model, model.modules()))
         self._trainer: Any = None
+        # Hooks with this id or a higher one were registered while the trainer computed its current loss.
+        self._first_new_hook = float("inf")
         # What was found about the trainer's "step" and its "rollouts", and whether that is a fault.
         self._findings: dict[str, tuple[Finding, bool] | None] = {}
         self.intercept()
@@ -90,11 +97,15 @@ class Watch:
                 findings[topic] = found
         faults = {topic: finding for topic, (finding, is_fault) in findings.items() if is_fault}
         reasons = list(dict.fromkeys(outcome for outcome in outcomes if isinstance(outcome, str)))
-        if not (results := [outcome for outcome in outcomes if isinstance(outcome, Result)]):
-            reasons = reasons or ["No model of transformers was given a batch with gradients on."]
-            return " ".join([*reasons, *map(str, faults.values())])
-        result = combined(results)
         notes = [finding for finding, is_fault in findings.values() if not is_fault]
+        if results := [outcome for outcome in outcomes if isinstance(outcome, Result)]:
+            result = combined(results)
+        elif reasons and "step" in faults:
+            result = Result(type(self._trainer.model).__name__, "", Errors(), Errors(), batches=0)
+        elif reasons:
+            return " ".join([*reasons, *(finding.text for finding, _ in findings.values())])
+        else:
+            return "No model of transformers was given a batch with gradients on."
         notes += [Finding(f"A batch was not checked. {reason}") for reason in reasons]
         return replace(
             result,
@@ -131,7 +142,7 @@ class Watch:
 
     def _noting_the_trainer(self, method: Function) -> Function:
         def note(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            self._trainer = trainer
+            self._trainer, self._first_new_hook = trainer, RemovableHandle.next_id
             return method(trainer, *args, **kwargs)
 
         return note
@@ -174,7 +185,9 @@ class Watch:
         if len(self.outcomes) < BATCHES:
             try:
                 _require_own_frequencies(model, arguments)
-                self.outcomes.append(check_collated(module, arguments, getattr(self._trainer, "data_collator", None)))
+                with _without_new_hooks(module, self._first_new_hook, len(tokens_of(arguments))) as media:
+                    collator = getattr(self._trainer, "data_collator", None)
+                    self.outcomes.append(check_collated(module, {**arguments, **media}, collator))
             except Unchecked as reason:
                 self.outcomes.append(str(reason))
             except Exception as error:
@@ -183,6 +196,26 @@ class Watch:
                     raise
                 self.outcomes.append(f"The check itself failed with {error!r}.")
         self._after_each()
+
+
+@contextlib.contextmanager
+def _without_new_hooks(model: Any, first_id: float, rows: int) -> Iterator[dict[str, Any]]:
+    """A hook that lasts for one loss expects that loss's calls only. Yields the media that the plugin's hook adds."""
+    media: dict[str, Any] = {}
+    with contextlib.ExitStack() as stack:
+        for hooks in (hooks for part in model.modules() for hooks in (part._forward_pre_hooks, part._forward_hooks)):
+            for key, hook in [(key, hook) for key, hook in hooks.items() if key >= first_id]:
+                if hasattr(hook, "upcoming_media"):
+                    with notices.withheld():
+                        media.update(hook.upcoming_media(rows))
+                    stack.callback(hooks.__setitem__, key, hook)
+                    hooks[key] = lambda *_: None
+                elif not support._KNOWN_HOOKS.match(name := describe(hook)):
+                    raise Unchecked(
+                        f"The hook {name.replace(' ', '.')} was added for this call, and would get the check's calls "
+                        "too. Pass a batch to rope_patch.check(model, batch) instead."
+                    )
+        yield media
 
 
 def _require_own_frequencies(model: Any, arguments: dict[str, Any]) -> None:

@@ -92,6 +92,30 @@ def test_a_forced_optimisation_is_caught(name):
     assert bool(result.mismatches) == (name in ("gradient only", "gate", "z-loss", "own forward"))
 
 
+def x_lora(folder):
+    for name in "01":
+        peft.get_peft_model(model_of("llama"), peft.LoraConfig(**QV)).save_pretrained(folder / name)
+    adapters = {name: str(folder / name) for name in "01"}
+    return peft.XLoraConfig(task_type="CAUSAL_LM", hidden_size=64, adapters=adapters, xlora_dropout_p=0.0), {}
+
+
+def poly(folder):
+    config = peft.PolyConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], n_tasks=2, init_weights=False)
+    return config, {"task_ids": torch.tensor([0, 1, 0], device=DEVICE)}
+
+
+@pytest.mark.parametrize("method", [x_lora, poly])
+def test_a_forced_optimisation_is_caught_with_adapters_that_depend_on_the_row(method, tmp_path):
+    config, arguments = method(tmp_path)
+    model, batch = peft.get_peft_model(model_of("llama", use_cache=False), config), labelled_batch() | arguments
+    rope_patch.apply(strict=True)
+    with rope_patch.each_token_once():
+        assert rope_patch.check(model, batch).ok
+    with forced():
+        result = rope_patch.check(model, batch)
+    assert not result.ok and result.stock_ok
+
+
 def test_a_penalty_on_a_tower_that_gets_each_image_once_is_caught():
     model = model_of("qwen3_vl")
     adding_to_the_loss("model.visual.merger", lambda features: features.square().sum() / 100)(model)

@@ -30,7 +30,7 @@ def train_with_check(trainer):
 
 def assert_caught(trainer, difference=""):
     before = [weight.detach().clone() for weight in trainer.model.parameters()]
-    with pytest.raises(rope_patch.RopePatchError, match=r"WRONG\. Without the plugin it would be right") as verdict:
+    with pytest.raises(rope_patch.RopePatchError, match="this run is WRONG") as verdict:
         train_with_check(trainer)
     assert "The optimisations change the result of" in words(verdict.value) and difference in words(verdict.value)
     assert all(map(torch.equal, trainer.model.parameters(), before))
@@ -106,15 +106,26 @@ def test_compute_metrics_that_would_get_zeros_at_the_padding(is_forced, tmp_path
         assert AGREES in words(capsys.readouterr().out)
 
 
-def test_a_penalty_that_the_trainer_takes_from_a_hook_on_the_tower(tmp_path, monkeypatch):
-    class Penalised(trl.DPOTrainer):
-        def compute_loss(self, model, inputs, *args, **kwargs):
-            seen = []
-            with model.model.visual.merger.register_forward_hook(lambda _, __, output: seen.append(output)):
-                return super().compute_loss(model, inputs, *args, **kwargs) + seen[0].square().sum() / 100
+class Penalised(trl.DPOTrainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        seen = []
+        with model.model.visual.merger.register_forward_hook(lambda _, __, output: seen.append(output)):
+            return super().compute_loss(model, inputs, *args, **kwargs) + seen[0].square().sum() / 100
 
+
+def test_a_penalty_that_the_trainer_takes_from_a_hook_on_the_tower(tmp_path, monkeypatch):
     monkeypatch.setattr(support, "unknown_code", lambda *models, **options: None)
     assert_caught(dpo(tmp_path, "qwen3_vl", Penalised), "the loss is")
+
+
+def test_a_hook_that_the_loss_adds_gets_none_of_the_checks_calls(tmp_path, caplog):
+    unchecked, checked = dpo(tmp_path, "qwen3_vl", Penalised), dpo(tmp_path, "qwen3_vl", Penalised)
+    rope_patch.apply()
+    transformers.set_seed(0)
+    unchecked.train()
+    train_with_check(checked)
+    assert all(map(torch.equal, checked.model.parameters(), unchecked.model.parameters()))
+    assert "was added for this call" in caplog.text and AGREES in caplog.text
 
 
 def test_a_loss_with_side_effects_trains_as_it_does_without_the_check(tmp_path):

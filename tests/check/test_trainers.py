@@ -15,6 +15,7 @@ from tests.check.test_trainer_step import AGREES
 from tests.forward.vision.reference import model_of
 from tests.forward.vision.training import QUIET
 from tests.integrations.trl import test_token_savings as runs
+from tests.integrations.trl.runs import Rows, vision_trainer
 
 
 @pytest.mark.parametrize(
@@ -44,6 +45,14 @@ def test_a_run_is_checked_as_it_is_and_equals_one_without_the_check(kind, family
     printed = words(capsys.readouterr().out)
     assert printed.count("rope_patch.check: this run is right") == 1
     assert "each token computed once" in printed and AGREES in printed
+
+
+def test_grpo_whose_rows_get_their_videos_from_a_hook(tmp_path, capsys):
+    rope_patch.apply(strict=True)
+    options = {"callbacks": [rope_patch.RopePatchCallback(check=True)]}
+    vision_trainer("GRPO", Rows("qwen3_vl", "lists"), tmp_path, arguments=options).train()
+    printed = words(capsys.readouterr().out)
+    assert "this run is right" in printed and "batches: 3" in printed and AGREES in printed
 
 
 def packing_trainer(folder, model):

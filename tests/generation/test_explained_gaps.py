@@ -26,7 +26,7 @@ def test_rollouts_that_may_pass_the_longrope_switch_are_scored_as_they_were_samp
     model = small_model("llama", rope_parameters=LONGROPE, max_position_embeddings=64)
     # These rows end at once, so the short ones stay below the switch that their limit would let them pass.
     assert checked_gap(model, tmp_path, sequence_bias=[[[258], 99.0]]) < 1e-4
-    assert "To stay on-policy" in caplog.text and "checked nothing" in caplog.text
+    assert "To stay on-policy" in caplog.text and "compared no batch" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -189,4 +189,6 @@ def assigning_media(model: torch.nn.Module, of_rows: Callable[[range], Mapping[s
         start, end = end, end + len(args[0] if args else kwargs["input_ids"])
         return args, {**kwargs, **of_rows(range(start, end))}
 
+    # `check` makes calls of its own, which must not use up any rows.
+    vars(assign)["upcoming_media"] = lambda rows: of_rows(range(end, end + rows))
     return model.register_forward_pre_hook(assign, with_kwargs=True)

@@ -104,3 +104,31 @@ def test_use_liger_kernel_in_sft(packed, tmp_path):
         found = trained(use_liger_kernel=True, liger_kernel_config=ROPE_AND_NORM, padding_free=packed, max_length=None)
     torch.testing.assert_close(found, stock, atol=1e-4, rtol=1e-3)
     assert launches["norm_rope_backward"] == 1
+
+
+@pytest.mark.parametrize("is_forced", [False, True])
+def test_check_catches_regrouping_under_ligers_grpo_loss(is_forced, tmp_path, monkeypatch, capsys):
+    """Liger normalises its loss within each micro-batch. TRL called it in this way up to release 1.10."""
+    import trl
+    from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
+
+    from rope_patch._integrations.trl import known_trainers
+    from tests.check.test_trainer_step import assert_caught, grpo, train_with_check
+
+    class WithLiger(trl.GRPOTrainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            ids, mask = (
+                torch.cat([inputs[f"prompt_{key}"], inputs[f"completion_{key}"]], 1) for key in ("ids", "mask")
+            )
+            states = model.model(ids, mask, use_cache=False)[0][:, inputs["prompt_ids"].shape[1] - 1 : -1]
+            loss = LigerFusedLinearGRPOLoss(beta=0.0, compiled=False, use_ref_model=False, loss_type="dapo")
+            scored = (inputs[key] for key in ("completion_ids", "completion_mask", "advantages"))
+            return loss(states, model.lm_head.weight, *scored)[0]
+
+    monkeypatch.setenv("ROPE_PATCH_BACKEND", "auto")
+    if is_forced:
+        monkeypatch.setattr(known_trainers, "why_rows_must_stay", lambda trainer: None)
+        assert_caught(grpo(tmp_path, WithLiger))
+    else:
+        train_with_check(grpo(tmp_path, WithLiger))
+        assert "this run is right" in capsys.readouterr().out
