@@ -79,7 +79,7 @@ class _Stopper:
         raise _Stop
 
 
-def main(script: str, *arguments: str, as_json: bool) -> int:
+def main(script: str, *arguments: str, as_json: bool, is_module: bool = False) -> int:
     stopper, failure = _Stopper(), None
     with (
         contextlib.closing(stopper.watch),
@@ -87,7 +87,7 @@ def main(script: str, *arguments: str, as_json: bool) -> int:
         contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout),
     ):
         try:
-            run.as_main(script, *arguments)
+            run.as_main(script, *arguments, is_module=is_module)
         except _Stop:
             pass
         except (Exception, SystemExit) as error:

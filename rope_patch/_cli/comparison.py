@@ -1,4 +1,4 @@
-"""The doctor's comparison of patched with stock. Stock is only ever asked what it gets right on every release."""
+"""The doctor's comparisons. The unpatched model gets only inputs that every release handles correctly."""
 
 import importlib.util
 import logging
@@ -17,7 +17,7 @@ from rope_patch.testing import tiny_model
 
 _FAMILIES = ("llama", "qwen3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "deepseek_v3")
 _FIRST, _SECOND = list(range(10, 19)), list(range(40, 45))
-# Their gradients would be lost among the others, and they are what a wrong rotation changes most.
+# A wrong rotation changes these weights' gradients most, so they are also compared apart from the rest.
 _ROTATED = re.compile(r"\.(q|k|q_b|kv_a)_(proj|norm)|\.qkv\.")
 
 Scores = dict[str, Tensor]
@@ -50,34 +50,35 @@ def run(device: str) -> list[Check]:
         scenarios = {"training": _training, "generation": _generation, "packing": _packing}
         if FAMILIES[family].multimodal_model:
             scenarios["image"] = _image
-        checks += [Check(family, name, *_compare(family, each, device, dtype)) for name, each in scenarios.items()]
+        for name, scenario in scenarios.items():
+            checks.append(Check(family, name, *_compare(family, scenario, device, dtype)))
     return checks
 
 
 def _compare(family: str, scenario: Scenario, device: str, dtype: torch.dtype) -> tuple[Any, str]:
     settings: dict[str, Any] = {"initializer_range": 0.1}
     if FAMILIES[family].linear_attention and importlib.util.find_spec("fla"):
-        settings["layer_types"] = ["full_attention"] * 2  # its kernels take minutes to tune themselves
+        settings["layer_types"] = ["full_attention"] * 2  # FLA's kernels take minutes to tune.
     rope_patch.revert()
     try:
         model = tiny_model(family, **settings).to(device)
         exact = scenario(model, False)
-        for weight in model.parameters():  # not the buffers, as in from_pretrained
+        for weight in model.parameters():  # The buffers stay in fp32, as in from_pretrained.
             weight.data, weight.grad = weight.data.to(dtype), None
-        stock = exact if dtype == torch.float32 else scenario(model, False)
+        unpatched = exact if dtype == torch.float32 else scenario(model, False)
     except Exception as error:
-        return "not run", f"stock fails with {type(error).__name__}: {error}"
+        return "not run", f"The unpatched model fails with {type(error).__name__}: {error}"
     try:
         rope_patch.apply()
         patched = scenario(model, True)
     except Exception as error:
         return "ERROR", f"{type(error).__name__}: {error}"
-    errors = {name: [_error(each[name], exact[name]) for each in (patched, stock)] for name in exact}
+    errors = {name: [_error(scores[name], exact[name]) for scores in (patched, unpatched)] for name in exact}
     slack = 1e-3 if dtype == torch.float32 else 0.01
-    # In 16 bits, stock's own distance from fp32 says how much is rounding.
+    # In 16 bits, the unpatched model's own distance from fp32 shows how large rounding errors are.
     agrees = all(ours <= 3 * theirs + slack for ours, theirs in errors.values())
-    detail = ", ".join(f"{name} {ours:.1e} (stock {theirs:.1e})" for name, (ours, theirs) in errors.items())
-    return "ok" if agrees else "MISMATCH", f"distance from stock in fp32: {detail}"
+    detail = ", ".join(f"{name} {ours:.1e} (unpatched {theirs:.1e})" for name, (ours, theirs) in errors.items())
+    return "ok" if agrees else "MISMATCH", f"Relative distance from the unpatched fp32 results: {detail}"
 
 
 def _error(found: Tensor, exact: Tensor) -> float:
@@ -106,7 +107,7 @@ def _training(model: Any, patched: bool) -> Scores:
 
 def _generation(model: Any, patched: bool) -> Scores:
     ids = _tensor(model, [_FIRST, [0] * (len(_FIRST) - len(_SECOND)) + _SECOND])
-    # Forced tokens, since rounding may turn a near tie either way.
+    # The tokens are forced, since rounding could decide a near tie either way.
     output = model.generate(
         ids, attention_mask=(ids != 0).long(), max_new_tokens=3, do_sample=False, output_logits=True,
         return_dict_in_generate=True, prefix_allowed_tokens_fn=lambda *_: [7],
@@ -119,12 +120,12 @@ def _packing(model: Any, patched: bool) -> Scores:
         positions = _tensor(model, [[*range(len(_FIRST)), *range(len(_SECOND))]])
         logits = model(_tensor(model, [_FIRST + _SECOND]), position_ids=positions, use_cache=False).logits[0]
     else:
-        logits = torch.cat([model(_tensor(model, [each]), use_cache=False).logits[0] for each in (_FIRST, _SECOND)])
+        logits = torch.cat([model(_tensor(model, [ids]), use_cache=False).logits[0] for ids in (_FIRST, _SECOND)])
     return _with_gradients(model, logits)
 
 
 def _image(model: Any, patched: bool) -> Scores:
-    """Two images of 2 x 3 tokens. Stock is told their positions; the plugin works them out."""
+    """Two images of 2 x 3 tokens. The unpatched model is given their positions, and the plugin computes them."""
     config, tower = model.config, model.config.vision_config
     image = [config.vision_start_token_id, *[config.image_token_id] * 6, config.vision_end_token_id]
     ids = _tensor(model, [image * 2])

@@ -1,4 +1,4 @@
-"""``rope-patch doctor``: the installed stack, its known faults, each patch's state, and a comparison with stock."""
+"""``rope-patch doctor``: tests the installed libraries, and lists their known faults and each patch's state."""
 
 import contextlib
 import importlib
@@ -9,6 +9,8 @@ import sys
 import warnings
 from dataclasses import asdict
 from importlib.util import find_spec
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -25,11 +27,11 @@ _PACKAGES = (
     "torch", "triton", "transformers", "trl", "peft", "accelerate", "unsloth", "liger-kernel", "flash-attn",
     "xformers", "flash-linear-attention", "fla-core", "causal-conv1d", "megatron-core", "deepspeed",
 )  # fmt: skip
-# Unsloth would rewrite the stock that is compared with, and Megatron is slow to import.
+# Unsloth would rewrite the unpatched models that are the reference, and Megatron is slow to import.
 _NOT_IMPORTED = ("unsloth", "megatron")
 
 
-def main(*, as_json: bool) -> int:
+def main(*, as_json: bool, details: bool = False) -> int:
     availability.requested()
     os.environ["HF_HUB_OFFLINE"] = "1"
     packages = versions.installed(_PACKAGES)
@@ -44,7 +46,7 @@ def main(*, as_json: bool) -> int:
 
         failed_imports = _import_patch_targets()
         checks = comparison.run(device)
-    rope_patch.revert()  # or the report would hold the notes of the last comparison
+    rope_patch.revert()  # Otherwise the report would hold the notes of the last comparison.
     report = rope_patch.apply()
     findings: dict[str, Any] = {
         "ok": any(check.outcome == "ok" for check in checks) and not any(check.failed for check in checks),
@@ -57,7 +59,8 @@ def main(*, as_json: bool) -> int:
         "report": report.to_dict(),
         "checks": [asdict(check) for check in checks],
     }
-    print(json.dumps(findings, indent=1) if as_json else _as_text(findings, report))
+    more = _details(findings, report) if details else ["Add --details for the versions, faults and patches."]
+    print(json.dumps(findings, indent=1) if as_json else "\n".join([*_summary(findings), *more]))
     return 0 if findings["ok"] else 1
 
 
@@ -70,13 +73,13 @@ def _advice(packages: dict[str, str]) -> list[str]:
         return []
     return [
         "flash-linear-attention is missing. Unless transformers binds a hub kernel, the linear attention of Qwen3.5 "
-        "and its relatives runs in plain PyTorch: right, but by transformers' own account over ten times as slow on an "
-        "H100. For those models, run `pip install flash-linear-attention`."
+        "and its relatives runs in plain PyTorch. That is correct, but transformers reports it as over ten times as "
+        "slow on an H100. For those models, run `pip install flash-linear-attention`."
     ]
 
 
 def _import_patch_targets() -> dict[str, str]:
-    """A patch has a state only once its module is imported. Returns the errors of modules that are there but broken."""
+    """A patch has a state only once its module is imported. Returns the errors of installed modules that fail."""
     errors = {}
     for module in dict.fromkeys(patch.module for patch in all_patches(FAMILIES.values())):
         try:
@@ -93,29 +96,41 @@ def _describe(fault: faults.Fault, report: Report) -> dict[str, Any]:
     return {"name": fault.name, "patches": list(fault.patches), "skipped_patches": sorted(skipped)}
 
 
-def _as_text(findings: dict[str, Any], report: Report) -> str:
-    lines = ["", "Stack", *(f"  {name} {version}" for name, version in findings["stack"].items())]
+def _summary(findings: dict[str, Any]) -> list[str]:
+    """The verdict, and whatever the user may have to act on."""
+    checks, known = findings["checks"], findings["faults"]
+    if findings["ok"]:
+        compared = sum(check["outcome"] == "ok" for check in checks)
+        verdict = f"OK. Patched and unpatched results agree in {compared} comparisons on tiny models."
+    elif all(check["outcome"] == "not run" for check in checks):
+        verdict = "NOTHING WAS COMPARED, since the unpatched libraries cannot run the tiny models."
+    else:
+        verdict = "MISMATCH. Do not train with the plugin on these libraries. Report `rope-patch doctor --json`."
+    unfixed = [fault for fault in known if fault["skipped_patches"]]
+    points = [
+        *("{family}, {name}: {outcome}. {detail}".format_map(check) for check in checks if check["outcome"] != "ok"),
+        f"The plugin fixes or detects {len(known) - len(unfixed)} of the {len(known)} known faults of these libraries.",
+        *(f"{fault['name']} is {_remedy(fault)}." for fault in unfixed),
+        *(f"{name} is newer than any tested release, so its faults may differ." for name in findings["untested"]),
+        *(f"{module} cannot be imported: {error}" for module, error in findings["failed_imports"].items()),
+        *findings["advice"],
+        "This does not test your own model, collator or data. For those, run `rope-patch check train.py`.",
+    ]
+    return [f"rope-patch doctor: {verdict}", *(f"  {point}" for point in points)]
+
+
+def _details(findings: dict[str, Any], report: Report) -> list[str]:
+    lines = ["", "Libraries", *(f"  {name} {version}" for name, version in findings["stack"].items())]
     lines += [f"  GPU: {', '.join(findings['gpus']) or 'none'}"]
-    lines += [f"  {name} is newer than any tested release, and may lack faults below" for name in findings["untested"]]
-    lines += [f"  {advice}" for advice in findings["advice"]]
-    lines += [f"  {module} cannot be imported: {error}" for module, error in findings["failed_imports"].items()]
-
-    lines += ["", "Known faults of this stack. Each has a page under patches/ in the repository."]
-    for fault in findings["faults"]:
-        skipped = ", ".join(fault["skipped_patches"])
-        remedy = f"NOT mended where {skipped} is skipped" if skipped else f"mended by {', '.join(fault['patches'])}"
-        lines.append(f"  {fault['name']:<40}{remedy}")
-
-    lines += ["", report.details(), "", "Patched against stock, on tiny random models"]
-    for family in dict.fromkeys(check["family"] for check in findings["checks"]):
-        checks = [check for check in findings["checks"] if check["family"] == family]
+    lines += ["", "Known faults of these libraries. Each has a page under patches/ in the repository."]
+    lines += [f"  {fault['name']:<40}{_remedy(fault)}" for fault in findings["faults"]]
+    lines += ["", report.details(), "", "Patched compared with unpatched, on tiny random models"]
+    for family, checks in groupby(findings["checks"], itemgetter("family")):
         lines.append(f"  {family:<13}" + "  ".join(f"{check['name']}: {check['outcome']}" for check in checks))
-        lines += [f"    {check['name']}: {check['detail']}" for check in checks if check["outcome"] != "ok"]
-    compared = sum(check["outcome"] == "ok" for check in findings["checks"])
-    verdict = f"No mismatch in {compared} comparisons."
-    if all(check["outcome"] == "not run" for check in findings["checks"]):
-        verdict = "NOTHING WAS COMPARED, since stock cannot run the tiny models on this stack."
-    elif not findings["ok"]:
-        verdict = "MISMATCH. Do not train with the plugin on this stack; report it with `rope-patch doctor --json`."
-    advice = "This says nothing of your own model, collator and data. For those, run `rope-patch check train.py`."
-    return "\n".join([*lines, "", verdict, advice])
+    return lines
+
+
+def _remedy(fault: dict[str, Any]) -> str:
+    if skipped := ", ".join(fault["skipped_patches"]):
+        return f"NOT fixed where {skipped} is skipped"
+    return f"handled by {', '.join(fault['patches'])}"

@@ -1,4 +1,4 @@
-"""Which faults of the catalogue a stack has. faults.json is generated from the pages, which a wheel does not hold."""
+"""The known faults of the installed libraries. faults.json is generated from patches/, which a wheel lacks."""
 
 import json
 from collections.abc import Mapping

@@ -40,17 +40,28 @@ def test_a_wrong_kernel_is_a_mismatch(monkeypatch, triton_backend, capsys):
     rotate = rotary.rotate
     monkeypatch.setattr(rotary, "rotate", backward_turns_the_wrong_way)
     monkeypatch.setattr(comparison, "_FAMILIES", ["llama"])
-    assert main(["doctor"]) == 1
-    assert "training: MISMATCH  generation: ok" in capsys.readouterr().out
+    assert main(["doctor", "--details"]) == 1
+    printed = capsys.readouterr().out
+    assert printed.startswith("rope-patch doctor: MISMATCH.") and "training: MISMATCH  generation: ok" in printed
+    assert printed.splitlines()[1].startswith("  llama, training: MISMATCH.")
 
 
-def test_a_skipped_patch_leaves_its_fault_unmended(monkeypatch, capsys):
+def test_the_verdict_comes_first_and_the_details_on_request(monkeypatch, capsys):
+    monkeypatch.setattr(comparison, "_FAMILIES", ["llama"])
+    for flags in ([], ["--details"]):
+        assert main(["doctor", *flags]) == 0
+        printed = capsys.readouterr().out
+        assert printed.startswith("rope-patch doctor: OK. Patched and unpatched results agree in 3 comparisons")
+        assert ("packed-samples-see-each-other" in printed) == (len(printed.splitlines()) > 10) == bool(flags)
+
+
+def test_a_skipped_patch_leaves_its_fault_unfixed(monkeypatch, capsys):
     from transformers.models.llama import modeling_llama
 
     monkeypatch.setattr(modeling_llama.LlamaRotaryEmbedding, "__init__", lambda self, config: None)
     monkeypatch.setattr(comparison, "_FAMILIES", ["qwen3"])
     assert main(["doctor"]) == 0
-    assert "NOT mended where dynamic_ntk is skipped" in capsys.readouterr().out
+    assert "NOT fixed where dynamic_ntk is skipped" in capsys.readouterr().out
 
 
 def test_it_says_when_flash_linear_attention_is_missing(monkeypatch, capsys):
