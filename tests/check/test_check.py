@@ -45,7 +45,7 @@ def test_the_manuals_example_prints_its_verdict(capsys):
     exec(code, {})
     printed, shown = capsys.readouterr().out.splitlines(), shown.splitlines()
     # The patched row holds only rounding.
-    assert printed[:3] + printed[4:] == shown[:3] + shown[4:]
+    assert printed[:4] + printed[5:] == shown[:4] + shown[5:]
 
 
 def test_without_the_plugin_it_judges_stock():
