@@ -1,1 +1,1 @@
-"""What a batch is: ids, mask, positions, grids and cache length in; one frozen `Batch` out. Knows no library."""
+"""Reads a call's ids, mask, positions and grids into one frozen `Batch`, and computes with it on the host."""

@@ -14,19 +14,19 @@ MEDIA_KEYS = (*(key for modality in ALL_MODALITIES for key in modality.keys), EN
 
 
 def tokens_of(arguments: Arguments) -> Any:
-    """The ids if there are any, else the embeddings, else None. Either begins ``[batch, seq]``."""
+    """The ids if there are any, else the embeddings, else None. The first two axes are ``[batch, seq]``."""
     ids = arguments.get("input_ids")
     return arguments.get("inputs_embeds") if ids is None else ids
 
 
 def has_plain_mask(arguments: Arguments) -> bool:
-    """Whether the mask, if there is one, says nothing but which tokens are padding."""
+    """Whether the attention mask is absent or 2-D, so that it only marks padding."""
     mask = arguments.get("attention_mask")
     return mask is None or getattr(mask, "ndim", None) == 2
 
 
 def has_mrope_ids(arguments: Arguments) -> bool:
-    """Whether the caller has worked out the time, height and width of each token."""
+    """Whether the caller passed position ids with time, height and width axes."""
     positions = arguments.get("position_ids")
     return positions is not None and positions.ndim == 3
 
@@ -52,7 +52,7 @@ def has_media(arguments: Arguments) -> bool:
 
 
 def drop_empty(arguments: dict[str, Any]) -> list[Modality]:
-    """Take out the pixels and grids of no image at all, on which the tower fails, and say whose they were."""
+    """Remove empty pixel and grid tensors, on which the tower fails. Return the modalities that had empty pixels."""
     dropped = []
     for modality in ALL_MODALITIES:
         present = [key for key in (modality.pixels, modality.grids) if arguments.get(key) is not None]

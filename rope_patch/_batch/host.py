@@ -14,7 +14,7 @@ Array = NDArray[Any]
 
 def to_host(values: Sequence[Any]) -> list[Any]:
     """Tensors and lists as NumPy arrays, for one host sync in all. None stays None."""
-    values = [torch.stack(list(value)) if _lists_tensors(value) else value for value in values]
+    values = [torch.stack(list(value)) if _is_list_of_tensors(value) else value for value in values]
     on_gpu = {index: value for index, value in enumerate(values) if getattr(value, "is_cuda", False)}
     copies = {index: value.to("cpu", non_blocking=True) for index, value in on_gpu.items()}
     for device in {value.device for value in on_gpu.values()}:
@@ -22,7 +22,7 @@ def to_host(values: Sequence[Any]) -> list[Any]:
     return [None if value is None else _as_array(copies.get(index, value)) for index, value in enumerate(values)]
 
 
-def _lists_tensors(value: Any) -> bool:
+def _is_list_of_tensors(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], torch.Tensor)
 
 
@@ -33,14 +33,14 @@ def _as_array(value: Any) -> Array:
 
 
 def is_traced(tensor: Tensor) -> bool:
-    """True where reading it would fail, or would freeze its values into a graph."""
+    """Whether copying the tensor to the host would fail, or would freeze its values into a graph."""
     if torch.compiler.is_compiling() or under_other_tracer(tensor):
         return True
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def under_other_tracer(tensor: Tensor) -> bool:
-    """Those that, unlike torch.compile, offer no way out of the graph."""
+    """Whether a tracer is active that, unlike torch.compile, does not allow a graph break."""
     if torch.compiler.is_compiling():
         return False
     without_values = tensor.is_meta or isinstance(tensor, FakeTensor)

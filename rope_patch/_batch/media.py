@@ -1,4 +1,4 @@
-"""How a batch holds images, videos and audio: a grid for each item, and one tensor of pixel rows for all of them."""
+"""Describes how the M-RoPE families pass images, videos and audio, and how many tokens each one takes."""
 
 import math
 from collections.abc import Callable
@@ -38,13 +38,13 @@ MODALITIES = (IMAGE, VIDEO)
 ALL_MODALITIES = (AUDIO, *MODALITIES)
 
 
-def tokens_by_fours(frames: Array, window: int) -> Array:
-    """Qwen2.5-Omni: a convolution halves the mel frames, and pooling halves them again."""
+def _qwen2_5_audio_tokens(frames: Array, window: int) -> Array:
+    """A convolution halves the mel frames, and pooling halves them again."""
     return (frames + 1) // 4
 
 
-def tokens_by_windows(frames: Array, window: int) -> Array:
-    """Qwen3-Omni: 13 tokens for each whole chunk of two windows, and one for every 8 frames of the rest."""
+def _qwen3_audio_tokens(frames: Array, window: int) -> Array:
+    """There are 13 tokens for each whole chunk of two windows, and one for every 8 frames of the rest."""
     chunks, rest = divmod(frames, 2 * window)
     return 13 * chunks + (rest + 7) // 8
 
@@ -57,7 +57,7 @@ class Audio(NamedTuple):
     fractional: bool = False
     # Whether the vision and audio markers around a video with sound share one position.
     markers_share: bool = False
-    # From the config.
+    # `MediaSpec.scheme` fills these in from the model's config.
     token: int = -1
     start_token: int | None = None
     end_token: int | None = None
@@ -65,12 +65,12 @@ class Audio(NamedTuple):
 
 
 AUDIO_KEYS = ("audio_token_id", "audio_start_token_id", "audio_end_token_id")
-QWEN2_5_AUDIO = Audio(tokens_by_fours, markers_share=True)
-QWEN3_AUDIO = Audio(tokens_by_windows, fractional=True)
+QWEN2_5_AUDIO = Audio(_qwen2_5_audio_tokens, markers_share=True)
+QWEN3_AUDIO = Audio(_qwen3_audio_tokens, fractional=True)
 
 
 class Scheme(NamedTuple):
-    """A model's placeholder and marker tokens, and how it turns a grid into tokens."""
+    """A model's placeholder ids, the marker ids that open and close a run of them, and how a grid becomes tokens."""
 
     image_token: int
     video_token: int
@@ -177,6 +177,7 @@ class Blocks:
 def blocks_of(
     modality: Modality, grids: Array, scheme: Scheme, seconds: Array | None = None, max_tokens: float = math.inf
 ) -> Blocks:
+    """Compute the blocks of tokens that the grids call for, or raise if a grid is malformed."""
     if modality is AUDIO and scheme.audio is not None:
         return _audio_blocks(grids, scheme.audio)
     grids = grids.reshape(0, 3) if grids.size == 0 else grids
@@ -228,7 +229,7 @@ def _intervals(seconds: Array | None, frames: Array, scheme: Scheme) -> Array:
     if len(seconds) != len(frames) or not (np.isfinite(seconds) & (seconds >= 0)).all():
         raise RopePatchError(
             f"{scheme.seconds_key} is {seconds.tolist()}, but it needs one finite, non-negative entry for each of the "
-            f"{len(frames)} videos. If you cut the batch yourself, use rope_patch.split_batch(batch, n)."
+            f"{len(frames)} videos. If you split the batch yourself, use rope_patch.split_batch(batch, n)."
         )
     if (seconds.astype(np.float64) * scheme.tokens_per_second * frames > LONGEST).any():
         raise RopePatchError(

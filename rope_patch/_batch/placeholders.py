@@ -1,4 +1,4 @@
-"""Any multimodal model's placeholder tokens, and whether a call brings something to fill them."""
+"""Finds the placeholder tokens of any multimodal model, and whether a call has the data to fill them."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -36,7 +36,7 @@ def modality_of(key: str) -> str | None:
 
 
 def unfilled(config: Any, arguments: Arguments, prompt_length: int | None) -> Iterator[tuple[str, int]]:
-    """Each modality that has placeholders and no data, with the first such row. What follows the prompt is text."""
+    """Each modality that has placeholders and no data, with the first such row. Generated tokens are ignored."""
     ids, mask = arguments.get("input_ids"), arguments.get("attention_mask")
     given = {modality_of(key) for key, value in arguments.items() if holds_data(key, value)}
     # Data of no known modality, such as embeddings or a tower's output, may fill any placeholder.
@@ -53,11 +53,13 @@ def unfilled(config: Any, arguments: Arguments, prompt_length: int | None) -> It
     for kind in (kind for kind in tokens if kind not in given):
         # Some models take a video's frames as images, or write them with the image placeholder.
         other = {"image": "video", "video": "image"}.get(kind, "")
-        if (rows := rows_with(kind)) and (other not in given or (_differ(tokens, kind, other) and rows_with(other))):
+        if (rows := rows_with(kind)) and (
+            other not in given or (_ids_differ(tokens, kind, other) and rows_with(other))
+        ):
             yield kind, rows[0]
 
 
-def _differ(tokens: Mapping[str, int], kind: str, other: str) -> bool:
+def _ids_differ(tokens: Mapping[str, int], kind: str, other: str) -> bool:
     return tokens.get(other, tokens[kind]) != tokens[kind]
 
 

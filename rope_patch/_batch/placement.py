@@ -1,7 +1,7 @@
 """Matches each image, video and audio of a call with its placeholder tokens, and raises if they do not fit.
 
-A slot is a placeholder that receives an encoder's feature. Any other placeholder is text, such as one that a model
-generated.
+A slot is a placeholder token that receives an encoder's feature. Any other placeholder is text, such as one that a
+model generated.
 """
 
 from collections.abc import Iterator
@@ -72,8 +72,8 @@ def place_media(
     if has_mrope_ids(arguments) and upstream_finds_them:  # noqa: SIM102
         if all(_counts_agree(arguments, tokens, grids, modality, scheme) for modality in scheme.modalities):
             return ()
-    if past and not has_features(arguments) and not _typed_as_media(tokens):
-        return ()  # The grids are left over from the prompt.
+    if past and not has_features(arguments) and not _has_media_types(tokens):
+        return ()  # This call continues a cache, and the grids belong to its prompt.
     media = []
     for modality in scheme.modalities:
         if (grid := grids.get(modality)) is None:
@@ -101,6 +101,7 @@ def place_media(
 
 
 def types_agree(tokens: Tokens, placed: Placed) -> bool:
+    """Whether the caller's token types mark exactly this modality's slots."""
     if tokens.types is None or tokens.types.shape != tokens.ids.shape:
         return False
     differ = (tokens.types == placed.blocks.modality.token_type) != placed.slots
@@ -132,7 +133,7 @@ def _counts_agree(
     return patches == pixels.shape[:-1].numel() == placeholders * scheme.merge**2
 
 
-def _typed_as_media(tokens: Tokens) -> bool:
+def _has_media_types(tokens: Tokens) -> bool:
     return tokens.types is not None and bool(tokens.types[:, -tokens.ids.shape[1] :].any())
 
 
@@ -206,7 +207,7 @@ def check_pixels(pixels: Any, modality: Modality, grids: Array, placed: Placed |
     )
 
 
-def check_unbroken(placed: Placed, starts: Array) -> None:
+def check_within_samples(placed: Placed, starts: Array) -> None:
     """Raise if a packed sample starts inside a block. `starts` is ``[batch, seq]``."""
     at = np.append(starts.ravel().nonzero()[0], starts.size)
     following = at[at.searchsorted(placed.first, side="right")]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rope_patch._batch.host import Array
 from rope_patch._batch.media import Scheme
-from rope_patch._batch.placement import Placed, Tokens, check_unbroken
+from rope_patch._batch.placement import Placed, Tokens, check_within_samples
 from rope_patch._batch.record import Batch
 from rope_patch._batch.timeline import timeline_positions
 
@@ -68,7 +68,7 @@ def positions_from_zero(
     """Like `media_positions`, but every sample starts at zero, whatever the cache or the caller's ids say."""
     if starts is not None:
         for placed in media:
-            check_unbroken(placed, starts)
+            check_within_samples(placed, starts)
     if scheme.audio is not None:
         return timeline_positions(tokens, media, scheme, device, starts, pad)
     return mrope_positions(tokens, media, device, starts=starts, pad=pad)

@@ -1,4 +1,4 @@
-"""The `Batch`: all that the patches know about one model call, copied to the host in a single sync."""
+"""The `Batch`: everything that the patches know about one model call, copied to the host in a single sync."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +47,7 @@ class Segments:
 
     @classmethod
     def of_row_ends(cls, attention_mask: Tensor) -> "Segments":
-        """Each row's last token and the padding after it: the queries that see all of an unpacked row."""
+        """Segments of each row's last token and the padding after it, which attend to all of an unpacked row."""
         last = attention_mask & (attention_mask.flip(1).cumsum(1).flip(1) == 1)
         return cls.of(last, last.cumsum(1) > 0)
 
@@ -79,19 +79,19 @@ class Batch:
     # True at the first token of each sample; None if nothing in the call could mark one.
     starts: Tensor | None = None
     packed: bool = False
-    # [rows, 1]: the rows whose positions fall but do not read as samples; None when there are none.
+    # [rows, 1]: the rows whose positions decrease, but not as packed samples do; None when there are none.
     unclear: Tensor | None = None
     # Where the first row of position_ids takes a step other than +1; None when it never does.
     jumps: Tensor | None = None
-    # The samples laid end to end, where a traced call brings them along.
+    # In a traced call, the sample boundaries that the collator passed.
     collated: Segments | None = None
     # Whether the mask gives each sample a number, as in 1 1 2 2 0.
     mask_marks_samples: bool = False
-    # True where a label follows, if the call may drop its padding and its labels are known.
+    # True at the tokens that predict a label. Set only if the call may drop its padding and its labels are known.
     scored: Tensor | None = None
     # The ids, if the call has images or may share its prefixes.
     tokens: Tokens | None = None
-    # Whether tokens with equal ids, positions and images are equal.
+    # Whether prefixes may be compared by their ids, positions and images alone.
     comparable: bool = False
     # None unless the call was read with a scheme.
     grids: dict[Modality, Array] | None = None
@@ -101,7 +101,7 @@ class Batch:
         return None if tensor is None else tensor.to(self.device, non_blocking=True)
 
     def first_tokens(self) -> Tensor:
-        """`starts`, also where each row is one sample."""
+        """True at the first token of each sample. Without `starts`, each row is one sample."""
         if self.starts is not None:
             return self.starts
         attention_mask = (
@@ -112,22 +112,21 @@ class Batch:
         return attention_mask & (attention_mask.cumsum(1) == 1)
 
     def sample_indices(self) -> tuple[Tensor, Tensor]:
-        """On the device: the first tokens, and which sample of its row each token is in. Padding joins a sample."""
+        """Return `first_tokens` and each token's sample index in its row, on the device. Padding counts as well."""
         starts = self.on_device(self.first_tokens())
         return starts, (starts.cumsum(1) - 1).clamp(min=0)
 
     def counted_positions(self) -> Tensor:
         """Positions that restart with each sample."""
-        counts = (torch.ones_like(self.first_tokens()) if self.attention_mask is None else self.attention_mask).cumsum(
-            1
-        )
-        return counts - (counts * self.first_tokens()).cummax(1).values
+        starts = self.first_tokens()
+        counts = (torch.ones_like(starts) if self.attention_mask is None else self.attention_mask).cumsum(1)
+        return counts - (counts * starts).cummax(1).values
 
     def segments(self) -> Segments | None:
         return Segments.of(self.first_tokens(), self.attention_mask) if self.is_on_host else self.collated
 
     def segments_with_padding(self) -> Segments:
-        """The flattened batch's samples, each with the padding after it. A row's first has the left padding too."""
+        """The flattened batch's samples, each with the padding after it. Left padding joins a row's first sample."""
         restarts = self.first_tokens() & (self.first_tokens().cumsum(1) > 1)
         restarts[:, 0] = True
         return Segments.of(restarts, None)
@@ -153,19 +152,19 @@ def shapes_fit(arguments: Arguments) -> bool:
         return False
     if positions is None:
         return True
-    return positions.ndim in (2, 3) and positions.shape[-1] == length and _spreads(positions, -2, rows)
+    return positions.ndim in (2, 3) and positions.shape[-1] == length and _broadcasts(positions, -2, rows)
 
 
-def _spreads(tensor: Tensor, axis: int, rows: int) -> bool:
-    # To torch 2.11's compiler, no number is `in` a tuple of symbolic sizes.
+def _broadcasts(tensor: Tensor, axis: int, rows: int) -> bool:
+    # torch 2.11's compiler gets `in` wrong for a tuple of symbolic sizes.
     return tensor.shape[axis] == rows or tensor.shape[axis] == 1
 
 
 def read(arguments: Arguments, past: Any = 0, scheme: Scheme | None = None, ids: Tensor | None = None) -> Batch:
-    """Read a call. Costs one host sync, and none for a decode step or under a tracer.
+    """Build the `Batch` of a call. Costs one host sync, and none for a decode step or under a tracer.
 
     Args:
-        scheme: Given this, the images and videos are found and checked too.
+        scheme: If given, the images, videos and audio are located and checked too.
         ids: The ids of the vision tokens, for a call that has only embeddings.
     """
     tokens = tokens_of(arguments)
@@ -194,10 +193,10 @@ def read(arguments: Arguments, past: Any = 0, scheme: Scheme | None = None, ids:
         wanted = {key: value.to(tokens.device) for key, value in wanted.items() if value is not None}
 
     checked = scheme is not None and has_media(arguments)
-    attention_mask, past_padding = _real_tokens(wanted.get("mask"), rows, length, past, checked)
+    attention_mask, past_padding = _split_mask(wanted.get("mask"), rows, length, past, checked)
     attention_mask = None if attention_mask is None or (is_on_host and attention_mask.numpy().all()) else attention_mask
     facts: dict[str, Any] = {}
-    numbers = _sample_numbers(wanted["mask"], length) if is_on_host and "mask" in wanted else None
+    numbers = _sample_indices_in(wanted["mask"], length) if is_on_host and "mask" in wanted else None
     if "positions" in wanted or "cu_seq_lens_q" in wanted or numbers is not None:
         facts = _boundaries(arguments, wanted, numbers, attention_mask, past, is_on_host)
     if "labels" in wanted:
@@ -230,13 +229,14 @@ def _padding_mask(mask: Any, length: int, past: Any) -> Tensor | None:
     return own > torch.finfo(own.dtype).min if own.is_floating_point() else own != 0
 
 
-def _real_tokens(
+def _split_mask(
     mask: Tensor | None, rows: int, length: int, past: Any, checked: bool
 ) -> tuple[Tensor | None, Tensor | None]:
+    """Return the attention mask of this call's tokens, and how many of each row's cached tokens are padding."""
     if mask is None:
         return None, None
     width = mask.shape[1]
-    if width < length or not _spreads(mask, 0, rows) or (checked and width > length and not past):
+    if width < length or not _broadcasts(mask, 0, rows) or (checked and width > length and not past):
         raise RopePatchError(
             f"attention_mask has shape {list(mask.shape)}, but the tokens have {[rows, length]}. Pad and truncate "
             "them together."
@@ -250,8 +250,8 @@ def _real_tokens(
     return attention_mask[:, columns[:length] + first], (~attention_mask & (columns < first)).sum(1, keepdim=True)
 
 
-def _sample_numbers(mask: Tensor, length: int) -> Tensor | None:
-    """A mask such as ``1 1 2 2 0``, which some frameworks make for packed rows."""
+def _sample_indices_in(mask: Tensor, length: int) -> Tensor | None:
+    """Return the mask if it holds sample indices, such as ``1 1 2 2 0``, as some frameworks' packed rows do."""
     values = mask.numpy()[:, -length:]
     if values.dtype == bool or values.max(initial=0) <= 1:
         return None
@@ -278,10 +278,11 @@ def _boundaries(
     past: Any,
     is_on_host: bool,
 ) -> dict[str, Any]:
+    """Return the fields of `Batch` that say where its packed samples start."""
     rows, length = tokens_of(arguments).shape[:2]
     positions = jumps = starts = unclear = collated = None
     if (given := values.get("positions")) is not None:
-        # Of (text, t, h, w), only the first was fetched: the others stand still and fall back within an image.
+        # Of (text, t, h, w), only the first row was synced, because the others repeat and decrease within an image.
         first_row = (given if given.ndim == 2 else given[0]).expand(rows, length)
         positions = first_row if arguments["position_ids"].ndim == 2 or len(arguments["position_ids"]) == 4 else None
         if length == 1:
@@ -290,13 +291,13 @@ def _boundaries(
         jumps = None if is_on_host and not jumps.numpy().any() else jumps
     if (cu_seqlens := values.get("cu_seq_lens_q")) is not None and is_on_host:
         try:
-            cu_seqlens = _checked(
+            cu_seqlens = _checked_cu_seqlens(
                 cu_seqlens, None if past else values.get("cu_seq_lens_k"), attention_mask, rows, length
             )
         except RopePatchError:
             if has_plain_mask(arguments):
                 raise
-            cu_seqlens = None  # Attention follows the caller's own mask, whose padding cannot always be told.
+            cu_seqlens = None  # Attention follows the caller's own mask, in which padding cannot always be recognised.
     if cu_seqlens is not None:
         if not is_on_host and attention_mask is None and isinstance(longest := arguments.get("max_length_q"), int):
             collated = Segments(cu_seqlens.int(), longest)
@@ -307,14 +308,16 @@ def _boundaries(
     elif given is not None and given.ndim == 3 and jumps is not None and is_on_host:
         starts = samples.starts_from_mrope(given.expand(3, rows, length), attention_mask)
     if numbers is not None and cu_seqlens is None:
-        by_number = samples.starts_from_numbers(numbers.expand(rows, length), attention_mask)
+        by_number = samples.starts_from_indices(numbers.expand(rows, length), attention_mask)
         starts, unclear = by_number if starts is None else by_number | starts, None
     packed = starts is not None and (not is_on_host or bool((np.count_nonzero(starts.numpy(), axis=1) > 1).any()))
     found = {"positions": positions, "jumps": jumps, "starts": starts, "unclear": unclear, "collated": collated}
     return {**found, "packed": packed, "mask_marks_samples": numbers is not None}
 
 
-def _checked(queries: Tensor, keys: Tensor | None, attention_mask: Tensor | None, rows: int, length: int) -> Tensor:
+def _checked_cu_seqlens(
+    queries: Tensor, keys: Tensor | None, attention_mask: Tensor | None, rows: int, length: int
+) -> Tensor:
     given = queries.tolist()
     unpadded = attention_mask is not None and given[-1:] == [int(attention_mask.sum())]
     row_ends = (
@@ -328,4 +331,4 @@ def _checked(queries: Tensor, keys: Tensor | None, attention_mask: Tensor | None
             "cu_seq_lens_k differs from cu_seq_lens_q, but without a cache the keys are the same tokens as the "
             "queries. Pass the same boundaries for both."
         )
-    return samples.counting_padding(queries, attention_mask) if attention_mask is not None and unpadded else queries
+    return samples.with_padding_counted(queries, attention_mask) if attention_mask is not None and unpadded else queries

@@ -49,7 +49,7 @@ def has_later_samples(position_ids: Tensor) -> bool:
     return bool((starts[:, 1:-1] & ~starts[:, 2:]).any())
 
 
-def starts_from_numbers(sample_index: Tensor, attention_mask: Tensor | None) -> Tensor:
+def starts_from_indices(sample_index: Tensor, attention_mask: Tensor | None) -> Tensor:
     """Find sample starts from each token's sample index."""
     attention_mask = torch.ones_like(sample_index, dtype=torch.bool) if attention_mask is None else attention_mask
     previous, has_previous = _previous(sample_index, attention_mask)
@@ -61,10 +61,10 @@ def starts_from_cu_seqlens(cu_seqlens: Tensor, rows: int, length: int, attention
     marks = torch.zeros(rows * length + 1, dtype=torch.bool, device=cu_seqlens.device)
     marks = marks.index_fill(0, cu_seqlens.long(), True)[:-1].view(rows, length)
     # A mark may lie on padding.
-    return marks if attention_mask is None else starts_from_numbers(marks.cumsum(1), attention_mask)
+    return marks if attention_mask is None else starts_from_indices(marks.cumsum(1), attention_mask)
 
 
-def counting_padding(cu_seqlens: Tensor, attention_mask: Tensor) -> Tensor:
+def with_padding_counted(cu_seqlens: Tensor, attention_mask: Tensor) -> Tensor:
     """Convert cumulative lengths over the unmasked tokens, as flash attention takes them, to the padded batch."""
     rows, length = attention_mask.shape
     indices = functional.pad(attention_mask.flatten().nonzero()[:, 0], (0, 1), value=rows * length)[cu_seqlens.long()]

@@ -10,16 +10,7 @@ from torch import Tensor
 
 from rope_patch._batch.arguments import TYPES, Arguments, tokens_of
 from rope_patch._batch.host import Array, to_host
-from rope_patch._batch.media import (
-    ALL_MODALITIES,
-    AUDIO,
-    IMAGE,
-    QWEN2_5_AUDIO,
-    QWEN3_AUDIO,
-    Modality,
-    Scheme,
-    blocks_of,
-)
+from rope_patch._batch.media import AUDIO, IMAGE, MODALITIES, QWEN2_5_AUDIO, QWEN3_AUDIO, Modality, Scheme, blocks_of
 from rope_patch._batch.placement import Tokens, check_pixels, runs, try_to_place
 from rope_patch._errors import RopePatchError
 from rope_patch._models.adapters import DEFAULT, Item, MediaAdapter, items_per_row, join
@@ -49,8 +40,11 @@ def split_batch(batch: Mapping[str, Any], n: int) -> list[dict[str, Any]]:
     if n == 1:
         return [dict(batch)]
     edges = [0, *np.cumsum([len(part) for part in np.array_split(range(rows), n)]).tolist()]
-    media = {modality: found for modality in ALL_MODALITIES if (found := items_by_row(batch, modality)) is not None}
-    media_keys = {key for kind, found in media.items() for key in (DEFAULT.keys(kind) if any(found) else kind.keys)}
+    media = {modality: items_by_row(batch, modality) for modality in MODALITIES}
+    # Without this mask, spectrograms belong to another kind of model, which has one for each row.
+    if batch.get(AUDIO.grids) is not None:
+        media[AUDIO] = items_by_row(batch, AUDIO)
+    media_keys = {key for kind, by_row in media.items() for key in (DEFAULT.keys(kind) if any(by_row) else kind.keys)}
     parts = []
     for start, end in pairwise(edges):
         chosen = slice(start, end)
@@ -60,38 +54,39 @@ def split_batch(batch: Mapping[str, Any], n: int) -> list[dict[str, Any]]:
     return parts
 
 
-def items_by_row(batch: Arguments, modality: Modality) -> list[list[Item]] | None:
-    """Return each row's items, without a model. None means that the modality's arguments are split like any other."""
-    names, (rows, length) = (modality.grids, f"num_{modality.name}s", TYPES), tokens_of(batch).shape[:2]
-    pixels, (grids, counts, types) = batch.get(modality.pixels), to_host([batch.get(name) for name in names])
-    if grids is None and modality is AUDIO:
-        return None  # Without a mask, spectrograms belong to another kind of model, which has one for each row.
+def items_by_row(batch: Arguments, modality: Modality) -> list[list[Item]]:
+    """Return each row's items from what the batch itself says, without a model. Raises if that takes a guess."""
+    name, pixels, (rows, length) = modality.name, batch.get(modality.pixels), tokens_of(batch).shape[:2]
+    grids, counts, types = to_host([batch.get(key) for key in (modality.grids, f"num_{name}s", TYPES)])
     if not isinstance(pixels, Tensor | None):
         raise RopePatchError(f"split_batch needs {modality.pixels} as one tensor. Pass return_tensors='pt'.")
     if grids is None and modality is IMAGE and pixels is not None and pixels.ndim > 2:
         padded_rows = pixels.ndim == 5 and batch.get("pixel_attention_mask") is not None
         found = MediaAdapter(padded_rows).by_row(batch, IMAGE, None if padded_rows else counts)
-        problem = f"{len(pixels)} entries of {IMAGE.pixels} belong to. Add num_images, each row's number of entries,"
-    else:
-        grids = np.zeros((0, 3), int) if grids is None else grids
-        if modality is not AUDIO:  # This raises if a grid is malformed.
-            blocks_of(modality, grids, Scheme(0, 0, None, None, 1), None, _MAX_PATCHES_PER_TOKEN * rows * length)
-        if pixels is not None:
-            check_pixels(pixels.flatten(1) if len(pixels) else pixels, modality, grids)
-        if not len(grids):
-            return [[]] * rows
-        # Only each row's count of the types is used, which is right even if they are shifted against the ids.
-        tokens = None if types is None or modality is AUDIO else (types == modality.token_type).sum(1)
-        counts = counts if counts is not None and counts.sum() == len(grids) else None
-        found = DEFAULT.by_row(batch, modality, counts, tokens)
-        if found is None and len(possible := set(_counts_from_ids(batch, modality, grids))) == 1:
-            found = DEFAULT.by_row(batch, modality, possible.pop())
-        problem = (
-            f"{len(grids)} {modality.name}s belong to. If no {modality.name} was cut by truncation, add "
-            f"num_{modality.name}s, a count for each row,{'' if modality is AUDIO else f' or {TYPES}'}"
-        )
+        if found is None or len(found) != rows:
+            raise RopePatchError(
+                f"split_batch cannot tell which rows the {len(pixels)} entries of {IMAGE.pixels} belong to. Add "
+                "num_images to the batch, with the number of those entries for each row."
+            )
+        return found
+    grids = np.zeros((0, 3), int) if grids is None else grids
+    if modality is not AUDIO and len(grids):  # This raises if a grid is malformed.
+        blocks_of(modality, grids, Scheme(0, 0, None, None, 1), None, _MAX_PATCHES_PER_TOKEN * rows * length)
+    if pixels is not None:
+        check_pixels(pixels.flatten(1) if len(pixels) else pixels, modality, grids)
+    if not len(grids):
+        return [[]] * rows
+    # Only each row's count of the types is used, which is right even if they are shifted against the ids.
+    tokens = None if types is None or modality is AUDIO else (types == modality.token_type).sum(1)
+    counts = counts if counts is not None and counts.sum() == len(grids) else None
+    found = None if counts is None and tokens is None else DEFAULT.by_row(batch, modality, counts, tokens)
+    if found is None and len(possible := set(_counts_from_ids(batch, modality, grids))) == 1:
+        found = DEFAULT.by_row(batch, modality, possible.pop())
     if found is None or len(found) != rows:
-        raise RopePatchError(f"split_batch cannot tell which rows the {problem} to the batch.")
+        raise RopePatchError(
+            f"split_batch cannot tell which rows the {len(grids)} {name}s belong to. If no {name} was cut by "
+            f"truncation, add num_{name}s to the batch, with a count for each row."
+        )
     return found
 
 

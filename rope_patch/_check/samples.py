@@ -10,7 +10,7 @@ from torch import Tensor
 from rope_patch._batch import record
 from rope_patch._batch.arguments import TYPES, Arguments, has_mrope_ids, has_plain_mask, tokens_of
 from rope_patch._batch.record import Batch
-from rope_patch._batch.samples import starts_from_numbers
+from rope_patch._batch.samples import starts_from_indices
 from rope_patch._check.result import Unchecked
 from rope_patch._forward.layout import ROW_ARGUMENTS, has_a_value_per_token
 
@@ -92,7 +92,7 @@ def _starts(arguments: Arguments, batch: Batch, attention_mask: Tensor) -> Tenso
     if has_mrope_ids(arguments):
         starts = starts | (attention_mask & (arguments["position_ids"] == 0).all(0).cpu())
     if isinstance(mask, Tensor) and mask.ndim == 2:
-        return starts | starts_from_numbers(mask.cpu(), attention_mask)
+        return starts | starts_from_indices(mask.cpu(), attention_mask)
     if isinstance(mask, Tensor):
         return starts | (attention_mask & ~_allowed(mask[:, 0]).tril(-1).any(-1).cpu())
     return starts

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,8 +20,9 @@ FEATURES = "get_image_features"
 
 
 def run(obstacle: Callable[[], str | None], tower: Any, call: Function, /, *args: Any, **options: Any) -> Any:
+    """Runs in place of the tower of a model with M-RoPE."""
     grid_thw = options.get("grid_thw")
-    # Any other tensor would describe all the images, as indices that were worked out ahead do.
+    # Any other tensor, such as precomputed indices, would describe all the images.
     tensors = [value for value in (*args, *options.values()) if isinstance(value, Tensor)]
     if len(args) != 1 or len(tensors) != 2 or grid_thw is None or len(grid_thw) < 2:
         return call(*args, **options)
@@ -36,15 +36,13 @@ def run(obstacle: Callable[[], str | None], tower: Any, call: Function, /, *args
 def run_with_adapter(
     obstacle: Callable[[], str | None], adapter: MediaAdapter, call: Function, arguments: dict[str, Any]
 ) -> Any:
-    """Stands in for `get_image_features` in a model without M-RoPE."""
-    # A `generate` that encodes ahead expects one entry of features for each row of padded tiles.
+    """Runs in place of `get_image_features` in a model without M-RoPE."""
+    # Where `generate` encodes the images before the prefill, it expects the features of padded tiles by row.
     found = (adapters.DEFAULT if _encodes_ahead() else adapter).split(arguments) or []
-    kept, order = np.unique(distinct_media.first_equals(found), return_inverse=True)
-    others = {key: value for key, value in arguments.items() if key not in adapters.IMAGE_KEYS}
-    if len(kept) < len(order) and not any(isinstance(value, Tensor) for value in others.values()) and not obstacle():
+    has_other_tensors = any(isinstance(arguments[key], Tensor) for key in arguments.keys() - adapters.IMAGE_KEYS)
+    if not has_other_tensors and (distinct := distinct_media.without_duplicates(arguments, found)) and not obstacle():
         with contextlib.suppress(distinct_media.FeaturesNotByItem):
-            output = call(**others, **adapters.join(found[index] for index in kept))
-            return distinct_media.repeat_items(output, order)[0]
+            return distinct_media.repeat_items(call(**distinct[0]), distinct[1])[0]
     return call(**arguments)
 
 

@@ -8,7 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rope_patch._batch.record import Segments
-from rope_patch._batch.samples import check_cu_seqlens, counting_padding, starts_from_cu_seqlens, starts_from_positions
+from rope_patch._batch.samples import (
+    check_cu_seqlens,
+    starts_from_cu_seqlens,
+    starts_from_positions,
+    with_padding_counted,
+)
 
 
 @pytest.mark.parametrize(
@@ -54,4 +59,6 @@ def test_positions_and_offsets_give_the_samples_back(samples, first_position, pa
     segments, lengths = Segments.of(starts, real), [sum(sample) for sample in samples if any(sample)]
     assert segments.cu_seqlens.diff().tolist() == lengths
     assert segments.max_seqlen == max(lengths)
-    assert torch.equal(starts, starts_from_cu_seqlens(counting_padding(segments.cu_seqlens, real), *real.shape, real))
+    assert torch.equal(
+        starts, starts_from_cu_seqlens(with_padding_counted(segments.cu_seqlens, real), *real.shape, real)
+    )

@@ -27,15 +27,16 @@ from rope_patch._reporting import notices, optimisations
 
 _DENSE = ("sdpa", "eager")
 _NOT_BY_ITEM = "this release of the model does not say which features belong to which image."
-# The classes of which that has been seen.
+# The model classes that have turned out to have this limit.
 _not_by_item: set[type] = set()
 
 
 class Inputs(NamedTuple):
     """A call's tokens on the host, with their fixes. Each array is ``[rows, length]``."""
 
-    # Placeholders that a policy wrote are replaced here, since the model would take them for images.
+    # Placeholders that the policy generated are replaced here, because the model would take them for images.
     ids: Array
+    # True where such a placeholder was.
     written: Array
     types: Array | None
     # The arguments that differ from the caller's.
@@ -48,8 +49,9 @@ class AdaptedBatch:
 
     input_ids: Tensor
     attention_mask: Tensor | None
-    # For each placeholder, a number that only equal pixels share. None if the pixels could not be compared.
+    # For each placeholder, an id that only equal pixels share. None if the pixels could not be compared.
     contents: Array | None
+    # For each token, the index of its bidirectional span, or 0.
     spans: Array | None
     # Whether the vision model builds the attention masks itself, from the padding and the spans.
     builds_masks: bool
@@ -87,7 +89,7 @@ def wrap_forward(adapter: MediaAdapter, original: Function) -> Function:
         if releases.cache_of(arguments) is not None:
             return original(model, *args, **kwargs)
         if isinstance(pixels, Tensor) and not len(pixels):
-            notices.repaired("empty_pixels", "a batch had pixel tensors of no image at all. It runs without them.")
+            notices.repaired("empty_pixels", "a batch had empty pixel tensors, so it runs as text only.")
             arguments = {key: value for key, value in arguments.items() if key not in IMAGE_KEYS}
         may_save = has_plain_mask(arguments) and savings.are_requested(arguments)
         may_need_fixes = pixels is not None and (adapter.bidirectional or context.current().prompt_length is not None)
@@ -101,7 +103,7 @@ def wrap_forward(adapter: MediaAdapter, original: Function) -> Function:
                 arguments["attention_mask"] = torch.ones_like(ids)
             may_save = False
         with _embedding_written_placeholders(model, adapter, inputs.written):
-            if may_save and _knows_the_masks(model, adapter, arguments):
+            if may_save and _has_known_masks(model, adapter, arguments):
                 return _run_with_savings(original, model, adapter, arguments, inputs, ids)
             return original(model, **arguments)
 
@@ -126,12 +128,12 @@ def read_inputs(model: Any, adapter: MediaAdapter, arguments: Arguments) -> Inpu
         padding = model.config.get_text_config().pad_token_id
         ids = changes["input_ids"] = np.where(written, padding if adapter.embedded_as == "padding" else 0, ids)
     if adapter.bidirectional == "images":
-        fixed = token_types.of_images(model.config, ids, types)
+        fixed = token_types.fix_image_types(model.config, ids, types)
     elif adapter.bidirectional == "prefix":
         mask, labels, positions = more
         starts = np.diff(np.indices(ids.shape)[1] if positions is None else positions, prepend=np.inf) < 0
         is_text = (ids != token) & (mask is None or mask.shape != ids.shape or mask != 0)
-        fixed = token_types.of_prefix(is_text, types, labels, starts)
+        fixed = token_types.fix_prefix_types(is_text, types, labels, starts)
     if fixed is not None:
         types = changes[adapter.token_types] = fixed
     return Inputs(ids, written, types, {key: torch.from_numpy(value).to(input_ids) for key, value in changes.items()})
@@ -144,7 +146,7 @@ def embeds_placeholders(model: Any, adapter: MediaAdapter) -> bool:
 
 
 def _will_be_unpacked(model: Any, arguments: Arguments) -> bool:
-    """Whether the fallback is going to cut this model's own masks, and run each packed sample in a row of its own."""
+    """Whether the fallback will split this model's own masks, and run each packed sample in a row of its own."""
     text_model = adapters.text_model_of(model)
     if ("packing", "transformers.modeling_utils") not in engine.active:
         return False
@@ -156,7 +158,7 @@ def _will_be_unpacked(model: Any, arguments: Arguments) -> bool:
 
 @contextlib.contextmanager
 def _embedding_written_placeholders(model: Any, adapter: MediaAdapter, written: Array) -> Iterator[None]:
-    """Give them the embedding that they had in generation."""
+    """Give generated placeholders the embedding that they had during generation."""
     if not written.any() or not embeds_placeholders(model, adapter):
         yield
         return
@@ -170,8 +172,8 @@ def _embedding_written_placeholders(model: Any, adapter: MediaAdapter, written: 
         yield
 
 
-def _knows_the_masks(model: Any, adapter: MediaAdapter, arguments: Arguments) -> bool:
-    """Whether a mask that the model builds shows a token only what precedes it, and its own span."""
+def _has_known_masks(model: Any, adapter: MediaAdapter, arguments: Arguments) -> bool:
+    """Whether the model's own masks let a token attend only to earlier tokens and to its bidirectional span."""
     text_model, types = adapters.text_model_of(model), arguments.get(adapter.token_types)
     if adapter.bidirectional is None:
         return True
@@ -193,7 +195,7 @@ def _knows_the_masks(model: Any, adapter: MediaAdapter, arguments: Arguments) ->
 def _run_with_savings(
     original: Function, model: Any, adapter: MediaAdapter, arguments: dict[str, Any], inputs: Inputs, ids: Tensor
 ) -> Any:
-    # The tower runs before the text model, so the allowlist is asked here already.
+    # The tower runs before the text model, so the allowlist is checked here already.
     allowed, kind = savings.allowed(adapters.text_model_of(model)), adapter.bidirectional
     found = _comparable_items(model, adapter, arguments) if SHARED_PREFIXES in allowed else None
     spans = None if kind is None or inputs.types is None else token_types.spans(kind, inputs.types)
@@ -206,9 +208,9 @@ def _run_with_savings(
     if allowed and adapter.padded_rows and arguments.get("use_cache") is None:
         arguments["use_cache"] = False  # Idefics3 would make a cache, with which no tokens are saved.
     with context.updated(media=media, savings=allowed, approved=True):
-        kept, order = np.unique(distinct_media.first_equals(found or []), return_inverse=True)
-        if found is None or contents is None or len(kept) == len(order):
+        if contents is None or (distinct := distinct_media.without_duplicates(arguments, found or [])) is None:
             return original(model, **arguments)
+        distinct_arguments, order = distinct
 
         def features_of_all(*args: Any, **kwargs: Any) -> Any:
             output, sizes = distinct_media.repeat_items(model.get_image_features(*args, **kwargs), order)
@@ -216,10 +218,8 @@ def _run_with_savings(
                 contents[slots] = 1 + order.repeat(sizes)
             return output
 
-        others = {key: value for key, value in arguments.items() if key not in IMAGE_KEYS}
-        runner = shallow_copy(model, get_image_features=features_of_all)
         with contextlib.suppress(distinct_media.FeaturesNotByItem):
-            return original(runner, **others, **adapters.join(found[index] for index in kept))
+            return original(shallow_copy(model, get_image_features=features_of_all), **distinct_arguments)
         _not_by_item.add(type(model))
         if distributed.ranks_run_in_step(model):
             raise RopePatchError(f'{_NOT_BY_ITEM.capitalize()} Call rope_patch.apply(skip=["{SHARED_PREFIXES}"]).')
@@ -228,7 +228,7 @@ def _run_with_savings(
 
 
 def _comparable_items(model: Any, adapter: MediaAdapter, arguments: Arguments) -> list[Item] | None:
-    """The call's images, or None if anything but they and the ids may go into the embeddings."""
+    """Return the call's images, or None if the embeddings may depend on more than the images and the ids."""
     others = [key for key, value in arguments.items() if key not in IMAGE_KEYS and placeholders.holds_data(key, value)]
     found = [] if arguments.get(IMAGE.pixels) is None else adapter.split(arguments)
     if others:

@@ -19,7 +19,7 @@ from rope_patch._patching.views import View
 
 
 class MediaBatch(NamedTuple):
-    """What the vision model has synced to the host. Its tower and its text model find it in the context."""
+    """What an M-RoPE model has synced to the host. Its tower and its text model find this in the context."""
 
     batch: Batch
     # The arguments that `batch` describes.
@@ -28,29 +28,29 @@ class MediaBatch(NamedTuple):
     # Each tensor of grids that the tower may be given, with its copy on the host.
     grids: list[tuple[Any, Array]]
     # For each image or video, the first that equals it.
-    same_as: dict[Modality, Array]
+    first_copies: dict[Modality, Array]
     builds_masks: bool = False
 
     def describes(self, arguments: Arguments) -> bool:
-        """False if a hook has put other tensors in their place on the way down."""
+        """Whether the text model was given the same tensors. A hook may have replaced them."""
         same_mask = self.attention_mask is arguments.get("attention_mask")
         same_shape = tokens_of(arguments).shape[:2] == (self.batch.rows, self.batch.length)
         return same_mask and same_shape and self.position_ids is arguments.get("position_ids")
 
     def read(self, arguments: Arguments) -> tuple[Batch, Array | None]:
-        """The batch, and for each placeholder a number that only equal images or videos share."""
+        """Return the batch, and for each placeholder an id of its content, which equal images or videos share."""
         if not self.batch.comparable:
             return self.batch, None
         contents = np.zeros((self.batch.rows, self.batch.length), np.int64)
         for placed in self.batch.media:
-            firsts = self.same_as.get(placed.blocks.modality, np.arange(len(placed.blocks.grids)))
+            firsts = self.first_copies.get(placed.blocks.modality, np.arange(len(placed.blocks.grids)))
             contents[placed.slots] = 1 + firsts[placed.blocks.items].repeat(placed.blocks.sizes)
         return self.batch, contents
 
 
-def find_equals(arguments: Arguments, batch: Batch) -> dict[Modality, Array]:
+def find_duplicates(arguments: Arguments, batch: Batch) -> dict[Modality, Array]:
     """For each modality with copies among its items, the index of the first item that equals each one."""
-    same_as = {}
+    first_copies = {}
     # Audio is never compared, so a shared prefix ends where it begins.
     for blocks in (placed.blocks for placed in batch.media if placed.blocks.modality is not AUDIO):
         modality, pixels = blocks.modality, arguments.get(blocks.modality.pixels)
@@ -60,8 +60,8 @@ def find_equals(arguments: Arguments, batch: Batch) -> dict[Modality, Array]:
             continue
         # A video whose frames have intervals is one block, so there is an interval for each grid.
         if (firsts := first_equal_grids(pixels.flatten(0, -2), blocks.grids, blocks.intervals)) is not None:
-            same_as[modality] = firsts
-    return same_as
+            first_copies[modality] = firsts
+    return first_copies
 
 
 def first_equal_grids(pixels: Tensor, grids: Array, intervals: Array | None = None) -> Array | None:
@@ -69,11 +69,11 @@ def first_equal_grids(pixels: Tensor, grids: Array, intervals: Array | None = No
     labels = list(map(tuple, (grids if intervals is None else np.column_stack([grids, intervals])).tolist()))
     if len(set(labels)) == len(labels):
         return None
-    firsts = first_equals(adapters.DEFAULT.split({IMAGE.pixels: pixels}, IMAGE, grids) or [], labels)
+    firsts = first_equal_items(adapters.DEFAULT.split({IMAGE.pixels: pixels}, IMAGE, grids) or [], labels)
     return firsts if (firsts != np.arange(len(firsts))).any() else None
 
 
-def first_equals(items: Sequence[Item], labels: Sequence[Any] | None = None) -> Array:
+def first_equal_items(items: Sequence[Item], labels: Sequence[Any] | None = None) -> Array:
     """For each item, the first that has the same tensors and the same label. Costs up to two host syncs."""
     firsts = np.arange(len(items))
     shapes = [(*(value.shape for value in item.values()), labels and labels[index]) for index, item in enumerate(items)]
@@ -91,7 +91,7 @@ def first_equals(items: Sequence[Item], labels: Sequence[Any] | None = None) -> 
     return firsts
 
 
-class TowerForEquals(View):
+class DeduplicatingTower(View):
     """Takes the place of the tower, runs it on the distinct images, and repeats its outputs."""
 
     def __init__(self, tower: Any, arguments: Arguments, media: MediaBatch) -> None:
@@ -100,7 +100,7 @@ class TowerForEquals(View):
 
     def __call__(self, pixels: Tensor, grid_thw: Tensor, **options: Any) -> Any:
         for blocks in (placed.blocks for placed in self._media.batch.media):
-            firsts = self._media.same_as.get(blocks.modality)
+            firsts = self._media.first_copies.get(blocks.modality)
             if firsts is not None and self._arguments[blocks.modality.grids] is grid_thw:
                 tokens = np.bincount(blocks.items, blocks.sizes).astype(np.int64)
                 return encode_distinct(self._target, pixels, grid_thw, blocks.grids, tokens, firsts, options)
@@ -120,7 +120,7 @@ def encode_distinct(
 
 
 def _repeat_features(value: Any, sizes: list[Array], order: Array) -> Any:
-    """The tower's output for all the images. Each of its tensors has a row for each patch, or for each token."""
+    """Repeat a tower's output for the duplicates. Each of its tensors has a row for each patch or each token."""
     if isinstance(value, dict):
         value = copy.copy(value)
         for key in list(value):
@@ -134,6 +134,13 @@ def _repeat_features(value: Any, sizes: list[Array], order: Array) -> Any:
         pieces = value.split(own.tolist())
         value = torch.cat([pieces[item] for item in order])
     return value
+
+
+def without_duplicates(arguments: Arguments, items: Sequence[Item]) -> tuple[dict[str, Any], Array] | None:
+    """The arguments with only the distinct items, and each item's index among those. None if all items differ."""
+    kept, order = np.unique(first_equal_items(items), return_inverse=True)
+    others = {key: value for key, value in arguments.items() if key not in adapters.IMAGE_KEYS}
+    return None if len(kept) == len(items) else (others | adapters.join(items[index] for index in kept), order)
 
 
 class FeaturesNotByItem(Exception):

@@ -1,4 +1,4 @@
-"""Catches a call that has the placeholders of an image, a video or an audio, and nothing to put in them."""
+"""Catches a call that has image, video or audio placeholders, and no data to fill them."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ NAME = "missing_media"
 
 
 def is_free_to_check(arguments: Arguments) -> bool:
-    """Whether the ids of a call with no media can come to the host in a read that is made anyway."""
+    """Whether the ids of a call with no media can be copied to the host in a sync that happens anyway."""
     ids = arguments.get("input_ids")
     if ids is None or is_traced(ids) or ids.shape[1] == 1 or has_media(arguments):
         return False
@@ -44,7 +44,7 @@ def report(arguments: Arguments, training: bool, modality: Modality, row: int, c
 
 
 def check_any_model(model: Any, arguments: Arguments) -> None:
-    """For a model whose markers are not known. Costs a host sync for each modality that the training batch lacks."""
+    """Raise if a training batch of any model lacks its media. Costs a host sync for each modality that is absent."""
     ids, is_training = arguments.get("input_ids"), model.training and torch.is_grad_enabled()
     if not is_training or (NAME, "transformers.modeling_utils") not in engine.active:
         return

@@ -16,7 +16,7 @@ from rope_patch._forward import context, savings
 from rope_patch._forward.context import SHARED_PREFIXES
 from rope_patch._forward.vision import batch_positions, idle_tower
 from rope_patch._forward.vision.batch_positions import BatchPositions
-from rope_patch._forward.vision.distinct_media import MediaBatch, TowerForEquals, find_equals
+from rope_patch._forward.vision.distinct_media import DeduplicatingTower, MediaBatch, find_duplicates
 from rope_patch._generation import rope_deltas
 from rope_patch._models import distributed, releases, third_party
 from rope_patch._models.rope_index_rules import RopeIndexRules
@@ -65,10 +65,12 @@ def wrap_forward(rules: RopeIndexRules, original: Function) -> Function:
             output = original(runner, **arguments)
         else:
             approval = _approval(model, arguments, batch)
-            same_as = find_equals(arguments, batch) if SHARED_PREFIXES in approval.get("savings", ()) else {}
-            media = MediaBatch(batch, arguments.get("attention_mask"), arguments.get("position_ids"), grids, same_as)
-            if same_as:
-                runner = shallow_copy(runner, visual=TowerForEquals(model.visual, arguments, media))
+            first_copies = find_duplicates(arguments, batch) if SHARED_PREFIXES in approval.get("savings", ()) else {}
+            media = MediaBatch(
+                batch, arguments.get("attention_mask"), arguments.get("position_ids"), grids, first_copies
+            )
+            if first_copies:
+                runner = shallow_copy(runner, visual=DeduplicatingTower(model.visual, arguments, media))
             with context.updated(media=media, **approval):
                 output = original(runner, **arguments)
         if batch.is_on_host:

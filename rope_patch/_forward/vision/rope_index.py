@@ -1,4 +1,4 @@
-"""`get_rope_index` with the installed release's signature and conventions, and the same positions on all of them."""
+"""Replaces `get_rope_index`. It keeps each release's signature and conventions, and fixes the positions."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def build(rules: RopeIndexRules, original: Function) -> Function:
     @torch.compiler.disable
     def from_grids(model: Any, arguments: dict[str, Any], tokens: Tensor) -> tuple[Tensor, Tensor]:
         ids = arguments.get("input_ids")
-        # With types alone, those mark the images, as they do beside embeddings.
+        # Without ids, the token types mark the images, as they do for `inputs_embeds`.
         alone = {"inputs_embeds": tokens} if ids is None else {}
         wanted = {**arguments, **alone, "position_ids": None, "cu_seq_lens_q": None}
         wanted[CLOCK_SECONDS], scheme = arguments.get(SECONDS_PARAMETER), rules.spec.scheme(model.config)
@@ -39,7 +39,7 @@ def build(rules: RopeIndexRules, original: Function) -> Function:
         arguments = bind(args, kwargs)
         ids, mask = arguments.get("input_ids"), arguments.get("attention_mask")
         tokens = arguments.get(TYPES) if ids is None else ids
-        # Releases from before the token types have a branch of their own for text, with no loop and no fault.
+        # Releases from before the token types have a separate branch for text, which is fast and correct.
         if tokens is None or under_other_tracer(tokens) or not (rules.reads_types or has_grids(arguments)):
             return original(model, *args, **kwargs)
         if not code_origin.is_untouched(getattr(model, "get_vision_position_ids", None)):

@@ -12,8 +12,8 @@ from rope_patch._forward import context
 from rope_patch._reporting import notices
 
 
-def of_images(config: Any, ids: Array, given: Array | None) -> Array | None:
-    """Types that mark the placeholders, if the given ones have drifted from them. Other types are taken as meant."""
+def fix_image_types(config: Any, ids: Array, given: Array | None) -> Array | None:
+    """Return corrected types if the given ones are shifted against the placeholders. Any others are left alone."""
     tokens, types = placeholders.tokens_in(config), np.zeros_like(ids)
     for modality in (modality for modality in ALL_MODALITIES if modality.name in tokens):
         types[ids == tokens[modality.name]] = modality.token_type
@@ -33,8 +33,8 @@ def of_images(config: Any, ids: Array, given: Array | None) -> Array | None:
     return types
 
 
-def of_prefix(is_text: Array, given: Array | None, labels: Array | None, starts: Array) -> Array | None:
-    """Types that end each sample's prefix before its first predicted token, if the given ones do not."""
+def fix_prefix_types(is_text: Array, given: Array | None, labels: Array | None, starts: Array) -> Array | None:
+    """Return corrected types if a sample's bidirectional prefix includes tokens that the loss predicts."""
     current, columns = context.current(), np.arange(is_text.shape[1])
     if given is None or given.shape != is_text.shape:
         return None
@@ -58,7 +58,7 @@ def of_prefix(is_text: Array, given: Array | None, labels: Array | None, starts:
 
 
 def spans(kind: str, types: Array) -> Array:
-    """Give the tokens that attend to each other in both directions the same number, and all others 0."""
+    """Give the tokens that attend to each other in both directions the same index, and all others 0."""
     if kind == "prefix":
         return (types == 0).astype(np.int64)
     is_media = types != 0

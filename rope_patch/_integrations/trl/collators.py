@@ -1,4 +1,4 @@
-"""SFTTrainer, DPOTrainer and KTOTrainer, which leave a row's media to a collator."""
+"""Gives the collators of SFTTrainer, DPOTrainer and KTOTrainer each row's images and videos."""
 
 import contextlib
 from collections.abc import Mapping
@@ -33,11 +33,11 @@ def install(name: str, module: ModuleType, ledger: Ledger) -> None:
         require(trainer, "_set_signature_columns_if_needed")
         ledger.wrap(trainer, "_set_signature_columns_if_needed", keep_media_columns)
     if reason := replaced_by_unsloth(name, module):
-        ledger.note(f"{reason}, which is left to find a dataset's media itself")
+        ledger.note(f"{reason}, so the dataset's media are left to it")
     else:
         ledger.wrap(trainer, "__init__", partial(_init_for_media, name, collator is not None))
         if name == "SFTTrainer":
-            ledger.around(trainer, "compute_loss", packing.marking_our_batches)
+            ledger.around(trainer, "compute_loss", packing.marking_packed_batches)
         if collator is None:
             ledger.note("this release has no collator for images, so they are refused")
 
@@ -51,7 +51,7 @@ def keep_media_columns(original: Function) -> Function:
     return set_columns
 
 
-def gets_its_media(own: Any, examples: list[dict[str, Any]]) -> bool:
+def can_gather_media(own: Any, examples: list[dict[str, Any]]) -> bool:
     """Whether the plugin gathers these rows' media. Outside the M-RoPE families, rows with videos are left to TRL."""
     if processor.is_patched(own):
         return True
@@ -60,12 +60,12 @@ def gets_its_media(own: Any, examples: list[dict[str, Any]]) -> bool:
 
 def _collate_with_media(original: Function) -> Function:
     def collate(self: Any, examples: list[dict[str, Any]]) -> Any:
-        if not gets_its_media(self.processor, examples):
+        if not can_gather_media(self.processor, examples):
             return original(self, examples)
-        normal = rows.normalise([rows.as_read_by(self, example) for example in examples])
+        normal = rows.normalise([rows.with_preferred_images(self, example) for example in examples])
         paligemma.require_images(self.processor, normal)
         collator = paligemma.accepting_completions(self)
-        with processor.supplying(self.processor, videos.decode(self.processor, normal)):
+        with processor.with_videos(self.processor, videos.decode(self.processor, normal)):
             batch = original(collator, [{key: row[key] for key in row if key != "image"} for row in normal])
         # The Idefics3 processor of transformers 5.5 drops the text-only rows at the end of a batch.
         if len(batch.get("input_ids", examples)) < len(examples):
@@ -86,25 +86,27 @@ def _init_for_media(name: str, has_collator: bool, original: Function) -> Functi
         dataset, settings = given.get("train_dataset"), given.get("args")
         kinds = _kinds_to_gather(given, has_collator)
         first = scan.first_row(dataset) if kinds else {}
-        noticed = "image" in first or "images" in first
+        has_image_column = "image" in first or "images" in first
         # Token ids and a formatting function both say that the user has made the samples' text.
         is_text = not first or "input_ids" in first or given.get("formatting_func") is not None
-        if not (noticed and has_collator) and (is_text or not scan.holds([dataset, given.get("eval_dataset")], kinds)):
+        if not (has_image_column and has_collator) and (
+            is_text or not scan.holds([dataset, given.get("eval_dataset")], kinds)
+        ):
             return original(self, *args, **kwargs)
         if not has_collator:
             raise RopePatchError(
                 f"The dataset has images or videos, and this release's {name} would train without their pixels. "
                 "Upgrade TRL: 1.15 takes both."
             )
-        if not noticed:
+        if not has_image_column:
             also = "videos, and those in messages" if "video" in kinds else "images in messages too"
             message = f"{name} looks for media only in an image column. It now takes {also}."
             notices.repaired("unseen_media", message)
-            given["train_dataset"] = _outline(dataset, first)
+            given["train_dataset"] = _example_dataset(dataset, first)
         flat = name == "SFTTrainer" and packing.is_asked_for(settings)
         with packing.hidden_from_trl(settings) if flat else contextlib.nullcontext():
             original(self, **given)
-        if not noticed:
+        if not has_image_column:
             self.train_dataset = dataset
         if flat:
             packing.set_up(self)
@@ -113,7 +115,7 @@ def _init_for_media(name: str, has_collator: bool, original: Function) -> Functi
 
 
 def _kinds_to_gather(given: Mapping[str, Any], has_collator: bool) -> tuple[str, ...]:
-    """The kinds of media that the plugin gives to TRL's own collator, if that is the one to get these rows."""
+    """The kinds of media that the plugin gives to TRL's own collator, if the trainer is going to use it."""
     if given.get("train_dataset") is None or given.get("data_collator") is not None:
         return ()
     # The older DPOTrainer has no such collator, and takes the images of models like LLaVA in its own way.
@@ -135,11 +137,11 @@ def _kinds_to_gather(given: Mapping[str, Any], has_collator: bool) -> tuple[str,
     return images if model_type in ADAPTERS and engine.settings.families is None else ()
 
 
-def _outline(dataset: Any, first: Mapping[str, Any]) -> Any:
-    """A row of the same form with an `images` column, by which TRL knows a vision dataset. It reads no other."""
+def _example_dataset(dataset: Any, first: Mapping[str, Any]) -> Any:
+    """A one-row dataset with an `images` column. TRL recognises a vision dataset by its first row alone."""
     from datasets import Dataset, IterableDataset
 
     message = {"role": "user", "content": ""}
     row = {key: [message] if isinstance(first[key], list) else "" for key in rows.MESSAGE_COLUMNS if key in first}
-    outline = Dataset.from_list([{**dict.fromkeys(first), **row, "images": []}])
-    return outline.to_iterable_dataset() if isinstance(dataset, IterableDataset) else outline
+    example = Dataset.from_list([{**dict.fromkeys(first), **row, "images": []}])
+    return example.to_iterable_dataset() if isinstance(dataset, IterableDataset) else example

@@ -1,4 +1,4 @@
-"""GRPOTrainer and RLOOTrainer on vision data. Positions are the model's business; this gives it what only they know."""
+"""Hooks for GRPOTrainer and RLOOTrainer, which give the model each row's media and where its completion starts."""
 
 import contextlib
 import itertools
@@ -16,18 +16,18 @@ from rope_patch._errors import RopePatchError
 from rope_patch._forward import context
 from rope_patch._integrations.transformers.vision import processor
 from rope_patch._integrations.trl import paligemma, row_images, rows, scan, videos
-from rope_patch._integrations.trl.collators import gets_its_media, keep_media_columns
+from rope_patch._integrations.trl.collators import can_gather_media, keep_media_columns
 from rope_patch._integrations.trl.models import adapter_of, multimodal_model
 from rope_patch._models import adapters
 from rope_patch._patching import Ledger, NotNeeded, argument_binder, parameter_names, require
 from rope_patch._patching.ledger import Function
 
-# In a batch: for each row, a list with the tensors of each of its videos. TRL shuffles and cuts it like any list.
+# In a batch: for each row, a list with the tensors of each of its videos. TRL shuffles and splits it like any list.
 ROW_VIDEOS = "row_videos"
 _VIDEO_KEYS = (VIDEO.pixels, VIDEO.grids, SECONDS)
 _OTHER_GENERATORS = ("use_vllm", "use_transformers_paged", "rollout_func", "environment_factories", "tools")
 
-# That entry of the batch which is being scored. TRL's scoring methods have no argument for it.
+# The videos or images of each row that is being scored. TRL's scoring methods have no argument for them.
 _scored: ContextVar[Sequence[Sequence[Mapping[str, torch.Tensor]]] | None] = ContextVar("scored", default=None)
 
 
@@ -39,13 +39,13 @@ def install(name: str, module: ModuleType, ledger: Ledger) -> None:
         "__init__": partial(refuse_videos_at_once, _cannot_carry_videos),
         "_set_signature_columns_if_needed": keep_media_columns,
         "_generate_and_score_completions": _generate_with_media,
-        "_calculate_rewards": _without_videos,
+        "_calculate_rewards": _rewards_without_videos,
         "_get_per_token_logps_and_entropies": score_completions_as_text,
     }
     for method, build in wrappers.items():
         require(trainer, method)
         ledger.wrap(trainer, method, build)
-    ledger.around(trainer, "compute_loss", _scoring_its_media, "inputs")
+    ledger.around(trainer, "compute_loss", _scoring_row_media, "inputs")
     if hasattr(trainer, "_tokenize_prompts"):
         ledger.wrap(trainer, "_tokenize_prompts", row_images.tokenizing_for_other_processors)
     # Older releases compute Liger's loss from here.
@@ -74,7 +74,7 @@ def _cannot_carry_videos(trainer: Any) -> RopePatchError | None:
 
 def _generate_with_media(original: Function) -> Function:
     def generate_and_score(self: Any, inputs: list[dict[str, Any]], *args: Any, **kwargs: Any) -> Any:
-        if not gets_its_media(own := self.processing_class, inputs):
+        if not can_gather_media(own := self.processing_class, inputs):
             return original(self, inputs, *args, **kwargs)
         normal = rows.normalise_prompts(inputs)
         paligemma.require_images(own, normal)
@@ -82,25 +82,25 @@ def _generate_with_media(original: Function) -> Function:
             raise refusal
         clips = videos.decode(own, normal)
         distinct = {id(clip): clip for clip in itertools.chain(*clips)}
-        tensors = {key: _tensors(own, clip) for key, clip in distinct.items()}
+        tensors = {key: _video_tensors(own, clip) for key, clip in distinct.items()}
         row_videos = [[tensors[id(clip)] for clip in row] for row in clips] if tensors else None
-        with processor.supplying(own, clips), _scoring(row_videos):
-            output = original(self, for_trl(self, inputs, normal), *args, **kwargs)
+        with processor.with_videos(own, clips), _scoring(row_videos):
+            output = original(self, rows_for_trl(self, inputs, normal), *args, **kwargs)
         if (adapter := adapter_of(self.model)) is not None and adapter.mrope is None:
-            return row_images.carried(self.model, adapter, output)
+            return row_images.with_row_images(self.model, adapter, output)
         return output if row_videos is None else {**output, ROW_VIDEOS: row_videos}
 
     return generate_and_score
 
 
-def _tensors(own: Any, clip: processor.Clip) -> dict[str, torch.Tensor]:
-    with processor.supplying(own, [[clip]]):
+def _video_tensors(own: Any, clip: processor.Clip) -> dict[str, torch.Tensor]:
+    with processor.with_videos(own, [[clip]]):
         output = own(text=[own.video_token], return_tensors="pt")
     return {key: torch.as_tensor(output[key]) for key in _VIDEO_KEYS if key in output}
 
 
-def for_trl(trainer: Any, given: list[dict[str, Any]], normal: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Reward functions get every column, so only `images` is ever added, and no other is changed."""
+def rows_for_trl(trainer: Any, given: list[dict[str, Any]], normal: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return the rows to give to TRL. Reward functions see every column, so only `prompt` and `images` change."""
     from accelerate.utils import gather_object
 
     here = any(row["images"] for row in normal)
@@ -116,23 +116,23 @@ def for_trl(trainer: Any, given: list[dict[str, Any]], normal: list[dict[str, An
     ]
 
 
-def _without_videos(original: Function) -> Function:
-    """A reward function may call the same processor on videos of its own."""
+def _rewards_without_videos(original: Function) -> Function:
+    """A reward function may call the same processor, and must not be given the rows' videos."""
 
     def calculate_rewards(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with processor.supplying(self.processing_class, []), _scoring(None):
+        with processor.with_videos(self.processing_class, []), _scoring(None):
             return original(self, *args, **kwargs)
 
     return calculate_rewards
 
 
-def _scoring_its_media(trainer: Any, arguments: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+def _scoring_row_media(trainer: Any, arguments: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
     return _scoring(arguments["inputs"].get(ROW_VIDEOS) or arguments["inputs"].get(row_images.KEY))
 
 
 @contextlib.contextmanager
-def _scoring(row_videos: Any) -> Iterator[None]:
-    token = _scored.set(row_videos)
+def _scoring(row_media: Any) -> Iterator[None]:
+    token = _scored.set(row_media)
     try:
         yield
     finally:
@@ -154,7 +154,9 @@ def score_completions_as_text(original: Function) -> Function:
         if adapter is not None and "labels" not in names:
             kwargs.pop("labels", None)
         if adapter is not None and row_media is None and (kwargs.keys() - names or row_images.are_uneven(kwargs)):
-            row_media = row_images.of(self.model, adapter, kwargs, input_ids[:, : None if has_tools else prompt_length])
+            row_media = row_images.by_row_of(
+                self.model, adapter, kwargs, input_ids[:, : None if has_tools else prompt_length]
+            )
         with contextlib.ExitStack() as stack:
             stack.enter_context(context.updated(prompt_length=prompt_length, tools_return_images=has_tools))
             if row_media is not None:

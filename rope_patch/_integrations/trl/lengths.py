@@ -43,7 +43,7 @@ def _measure_batch(batch: Any, indices: list[int], features: Any, collator: Any,
 def _length(sample: rows.Row, collator: Any) -> int:
     from trl.data_utils import maybe_apply_chat_template
 
-    processor, row = collator.processor, rows.gather_media(rows.as_read_by(collator, sample))
+    processor, row = collator.processor, rows.gather_media(rows.with_preferred_images(collator, sample))
     # Other processors add tokens around an image and between its tiles, so collate the sample to measure it.
     if not is_patched(processor):
         return collator([sample])["input_ids"].shape[1]

@@ -32,7 +32,7 @@ def adapter_of(model: torch.nn.Module) -> adapters.MediaAdapter | None:
 def takes_only_images(own: Any) -> bool:
     """Whether this is a processor outside the M-RoPE families. It is given its rows' images, but not their videos."""
     is_wanted = engine.settings.families is None and "unsloth" not in sys.modules
-    return is_wanted and getattr(own, "image_processor", None) is not None and not processor.has_a_family(own)
+    return is_wanted and getattr(own, "image_processor", None) is not None and not processor.is_of_mrope_family(own)
 
 
 def checkpoint_of(model: torch.nn.Module) -> str:

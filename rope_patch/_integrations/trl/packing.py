@@ -1,4 +1,4 @@
-"""SFT's `packing` and `padding_free` on vision data: TRL's collator makes the samples, and they are laid end to end."""
+"""Implements SFT's `packing` and `padding_free` for vision data, by concatenating the samples of TRL's collator."""
 
 import bisect
 import contextlib
@@ -55,12 +55,12 @@ def set_up(trainer: Any) -> None:
         raise RopePatchError(_NEEDS_PATCHES)
     whole = replace(trainer.data_collator, max_length=None, pad_to_multiple_of=None)
     types = adapter.token_types if adapter.bidirectional else None
-    trainer.data_collator = EndToEnd(whole, settings.max_length, settings.pad_to_multiple_of, types)
+    trainer.data_collator = PaddingFreeCollator(whole, settings.max_length, settings.pad_to_multiple_of, types)
     trainer.padding_free = True
 
     def prepare(dataset: Any, name: str, pack: bool) -> Any:
         if isinstance(dataset, Mapping):
-            return {key: prepare(each, key, pack) for key, each in dataset.items()}
+            return {key: prepare(split, key, pack) for key, split in dataset.items()}
         if dataset is not None and pack and not isinstance(dataset, Dataset):
             raise RopePatchError(
                 f"Packing images needs the length of every sample, and the {name} dataset is a "
@@ -74,7 +74,7 @@ def set_up(trainer: Any) -> None:
         if too_long := [row for row, size in enumerate(sizes) if size > settings.max_length]:
             raise RopePatchError(
                 f"Row {too_long[0]} of the {name} dataset has {sizes[too_long[0]]} tokens, and max_length is "
-                f"{settings.max_length}. Samples with images are not cut: raise SFTConfig's max_length to "
+                f"{settings.max_length}. Samples with images are not truncated: raise SFTConfig's max_length to "
                 f"{max(sizes)}, use smaller images, or filter out the rows that are too long ({len(too_long)} in all)."
             )
         order = list(range(len(sizes)))
@@ -87,12 +87,12 @@ def set_up(trainer: Any) -> None:
     trainer.eval_dataset = prepare(trainer.eval_dataset, "eval", pack_eval and settings.max_length is not None)
 
 
-def marking_our_batches(trainer: Any, arguments: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
-    return context.updated(packed_by_plugin=isinstance(trainer.data_collator, EndToEnd))
+def marking_packed_batches(trainer: Any, arguments: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    return context.updated(packed_by_plugin=isinstance(trainer.data_collator, PaddingFreeCollator))
 
 
 def _keeps_samples_apart(model: torch.nn.Module) -> bool:
-    """By its family's own patch, or by the one for every architecture."""
+    """Whether the family's own packing patch is active, or the one for every architecture."""
     modules = (origin(type(multimodal_model(model)).forward), "transformers.modeling_utils")
     return any(("packing", module) in engine.active for module in modules)
 
@@ -101,19 +101,19 @@ def best_fit(sizes: Sequence[int], order: Sequence[int], capacity: int) -> list[
     """Best-fit decreasing: each row, the longest first, goes to the fullest pack that has room for it."""
     packs: list[list[int]] = []
     for start in range(0, len(order), _WINDOW):
-        rooms: list[tuple[int, int]] = []
+        free_space: list[tuple[int, int]] = []
         for row in sorted(order[start : start + _WINDOW], key=lambda row: -sizes[row]):
-            if (place := bisect.bisect_left(rooms, (sizes[row], 0))) == len(rooms):
-                rooms.append((capacity, len(packs)))
+            if (index := bisect.bisect_left(free_space, (sizes[row], 0))) == len(free_space):
+                free_space.append((capacity, len(packs)))
                 packs.append([])
-            room, pack = rooms.pop(place)
+            space, pack = free_space.pop(index)
             packs[pack].append(row)
-            bisect.insort(rooms, (room - sizes[row], pack))
+            bisect.insort(free_space, (space - sizes[row], pack))
     return packs
 
 
 class Packs(torch.utils.data.Dataset[list[Any]]):
-    """Each item is a list of the dataset's rows, which are read only then."""
+    """Each item is a list of the dataset's rows, which are loaded only when it is accessed."""
 
     def __init__(self, samples: Any, packs: list[list[int]]) -> None:
         self.samples, self.packs = samples, packs
@@ -126,8 +126,8 @@ class Packs(torch.utils.data.Dataset[list[Any]]):
 
 
 @dataclass
-class EndToEnd:
-    """A collator of rows or packs, whose batch is one row with position ids that restart at each sample."""
+class PaddingFreeCollator:
+    """Collates rows or packs into a single row, with position ids that restart at each sample."""
 
     padded: Any
     max_length: int | None
@@ -138,17 +138,17 @@ class EndToEnd:
     def __call__(self, examples: list[Any]) -> dict[str, Any]:
         if not (processor.is_patched(self.padded.processor) or takes_only_images(self.padded.processor)):
             raise RopePatchError(_NEEDS_PATCHES)
-        batch = dict(self.padded([row for each in examples for row in (each if isinstance(each, list) else [each])]))
+        batch = dict(self.padded([row for pack in examples for row in (pack if isinstance(pack, list) else [pack])]))
         attention_mask = batch.pop("attention_mask").bool()
         if self.max_length is not None and (longest := attention_mask.sum(1).max(0)).values > self.max_length:
             raise RopePatchError(
                 f"Row {int(longest.indices)} of a batch has {int(longest.values)} tokens, and max_length is "
-                f"{self.max_length}. Samples with images are not cut: raise SFTConfig's max_length or set it to None."
+                f"{self.max_length}. Images cannot be truncated, so raise SFTConfig's max_length or set it to None."
             )
         types = batch.get(self.token_types or "")
         batch = {key: value for key, value in batch.items() if key not in (TYPES, "token_type_ids")}
         positions = (attention_mask.cumsum(1) - 1)[attention_mask]
-        # Any padding is one more sample. No sample's first token is to be predicted from the one before it.
+        # Padding becomes one more sample. A sample's first token must not be predicted from the previous sample.
         extra = -len(positions) % (self.pad_to_multiple_of or 1)
         flat = {
             "input_ids": pad(

@@ -54,12 +54,12 @@ def _padding_in(ids: list[list[int]], tokenizer: Any) -> list[int]:
 
 
 def are_uneven(batch: Mapping[str, Any]) -> bool:
-    """Whether there are pixels, and not simply one entry of them for each row."""
+    """Whether the batch has pixels, and some row has no image, or several images or tiles."""
     pixels, counts = batch.get(IMAGE.pixels), batch.get("num_images")
     return isinstance(pixels, Tensor) and counts is not None and list(counts) != [1] * len(pixels)
 
 
-def of(model: Any, adapter: MediaAdapter, batch: Mapping[str, Any], ids: Tensor) -> list[list[Item]] | None:
+def by_row_of(model: Any, adapter: MediaAdapter, batch: Mapping[str, Any], ids: Tensor) -> list[list[Item]] | None:
     """Each row's images or tiles, or None if that would take a guess."""
     joining = adapters.find(model)[0]
     (placeholders,) = to_host([ids.eq(adapters.image_token(joining)).sum(1)])
@@ -71,12 +71,14 @@ def of(model: Any, adapter: MediaAdapter, batch: Mapping[str, Any], ids: Tensor)
     return by_row
 
 
-def carried(model: Any, adapter: MediaAdapter, batch: dict[str, Any]) -> dict[str, Any]:
-    """The scored batch. It keeps TRL's own pixel tensors wherever TRL splits those correctly."""
+def with_row_images(model: Any, adapter: MediaAdapter, batch: dict[str, Any]) -> dict[str, Any]:
+    """Return the batch with a list of each row's images, unless TRL would split its pixel tensors correctly."""
     # With tools, the completions may have images too.
     if not are_uneven(batch) or "tool_mask" in batch:
         return batch
-    if (by_row := of(model, adapter, batch, batch["prompt_ids"])) is None or _trl_agrees(adapter, batch, by_row):
+    if (by_row := by_row_of(model, adapter, batch, batch["prompt_ids"])) is None or _trl_splits_correctly(
+        adapter, batch, by_row
+    ):
         return batch
     notices.repaired(
         "images_per_row", "the rows differ in their number of images or tiles, so each now keeps its own pixels."
@@ -84,8 +86,8 @@ def carried(model: Any, adapter: MediaAdapter, batch: dict[str, Any]) -> dict[st
     return {**{key: value for key, value in batch.items() if key not in adapters.IMAGE_KEYS}, KEY: by_row}
 
 
-def _trl_agrees(adapter: MediaAdapter, batch: dict[str, Any], by_row: list[list[Item]]) -> bool:
-    """A micro-batch of text-only rows would get empty pixel tensors, so such rows never count as agreeing."""
+def _trl_splits_correctly(adapter: MediaAdapter, batch: dict[str, Any], by_row: list[list[Item]]) -> bool:
+    """A micro-batch of text-only rows would get empty pixel tensors, so the answer is no if there is such a row."""
     with contextlib.suppress(RuntimeError, ValueError):
         pixels = sys.modules["trl.trainer.utils"].split_pixel_values_by_grid(batch)[IMAGE.pixels]
         if adapter.padded_rows:

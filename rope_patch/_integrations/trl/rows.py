@@ -24,7 +24,7 @@ def normalise(rows: Sequence[Row]) -> list[dict[str, Any]]:
     columns = [column for column in ("images", "image") if column in rows[0]]
     if columns and any(row.get(columns[0]) is None for row in rows):
         notices.repaired("text_only_rows", "some rows have None for their images, so they are trained as text only.")
-    return [{**row, "images": list(map(picture, row["images"]))} for row in map(gather_media, rows)]
+    return [{**row, "images": list(map(load_image_source, row["images"]))} for row in map(gather_media, rows)]
 
 
 def normalise_prompts(rows: Sequence[Row]) -> list[dict[str, Any]]:
@@ -32,13 +32,13 @@ def normalise_prompts(rows: Sequence[Row]) -> list[dict[str, Any]]:
     return normalise([{key: row[key] for key in ("prompt", *MEDIA_COLUMNS) if key in row} for row in rows])
 
 
-def as_read_by(collator: Any, row: Row) -> Row:
-    """Given both columns, TRL's later collators train on `image`. Its earlier ones, GRPO and RLOO take `images`."""
+def with_preferred_images(collator: Any, row: Row) -> Row:
+    """If a row has both `image` and `images`, choose as this collator does: only TRL's later ones prefer `image`."""
     if row.get("images") is None or not (image := _listed(row.get("image"))):
         return row
     methods = (inspect.unwrap(method) for base in type(collator).__mro__ for method in vars(base).values())
     reads_image = any("image" in method.__code__.co_consts for method in methods if inspect.isfunction(method))
-    # TRL would fail on an `image` column that only names the picture.
+    # TRL would fail on an `image` column that only holds the image's name.
     loadable = not isinstance(image[0], str) or os.path.isfile(image[0]) or re.match(r"(https?|data|file):", image[0])
     return {**row, "images": image} if reads_image and loadable else row
 
@@ -74,9 +74,14 @@ def has_audio(row: Row, columns: Sequence[str]) -> bool:
 
 
 def sources_in(messages: Sequence[Row], kind: str) -> list[Any]:
-    """What each of the messages' parts of one kind holds, or None for a placeholder that a column fills."""
+    """The source of each image or video in the messages, or None for a placeholder that a column fills."""
+    return list(map(_source, _media_parts(messages, kind)))
+
+
+def _media_parts(messages: Sequence[Row], kind: str) -> list[Any]:
+    # TRL leaves images that a tool returned inside their message.
     shown = [message for message in messages if kind == "video" or message.get("role") != "tool"]
-    return [_source(part) for part in _parts(shown) if _kind(part) == kind]
+    return [part for part in _parts(shown) if _kind(part) == kind]
 
 
 def in_columns(row: Row, kind: str) -> list[Any]:
@@ -110,16 +115,13 @@ def _is_meant_for_the_model(row: Row, video: Any) -> bool:
         return not isinstance(first, int | float)
     if os.path.isfile(first.removeprefix("file://")):
         return True
-    # Beside a picture, a file name says which video that frame was taken from.
+    # Beside an image, a file name says which video that frame was taken from.
     return bool(_MEDIA_FILE.search(first)) and (first is not video or not in_columns(row, "image"))
 
 
 def _match_placeholders(messages: list[dict[str, Any]], kind: str, given: list[Any]) -> list[Any]:
     """Match the messages' placeholders of one kind with the column's items, and return the media in message order."""
-    # TRL leaves images that a tool returned inside their message.
-    shown = [message for message in messages if kind == "video" or message.get("role") != "tool"]
-    parts = [part for part in _parts(shown) if part.get("type") == kind]
-    if not parts:
+    if not (parts := _media_parts(messages, kind)):
         if given:
             first = next((message for message in messages if message.get("role") == "user"), messages[0])
             first["content"] = [*({"type": kind} for _ in given), *first["content"]]
@@ -184,7 +186,7 @@ def _listed(value: Any) -> list[Any]:
     return [item for item in values if item is not None and not (isinstance(item, str | list) and not item)]
 
 
-def picture(source: Any) -> Any:
+def load_image_source(source: Any) -> Any:
     """Return an image as a processor takes it. Arrow leaves one inside a message or a video as its bytes or path."""
     if isinstance(source, Mapping):
         from datasets import Image

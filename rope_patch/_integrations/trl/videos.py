@@ -8,7 +8,7 @@ from typing import Any
 
 from rope_patch._errors import RopePatchError
 from rope_patch._integrations.transformers.vision.processor import Clip
-from rope_patch._integrations.trl.rows import Row, picture
+from rope_patch._integrations.trl.rows import Row, load_image_source
 from rope_patch._reporting import notices
 
 
@@ -24,7 +24,7 @@ def decode(processor: Any, rows: Sequence[Row]) -> list[list[Clip]]:
 
 
 def _identity(video: Any) -> Any:
-    """Equal for the rows of a GRPO group, which repeat their video."""
+    """A key that is equal for the rows of a GRPO group, so that their video is decoded once."""
     video = getattr(video, "_hf_encoded", video)
     if isinstance(video, list | Mapping):
         return tuple(map(_identity, video.values() if isinstance(video, Mapping) else video))
@@ -48,10 +48,10 @@ def _decode(video_processor: Any, video: Any) -> Clip:
 
 @contextlib.contextmanager
 def _readable(video: Any) -> Iterator[Any]:
-    """A file's path or URL, or the frames themselves."""
+    """Yield the video as a path, a URL, or the frames themselves."""
     from transformers.image_utils import load_image
 
-    # A `Video` column gives decoders, which keep what they were opened from.
+    # A `Video` column gives decoders, which keep their source in this attribute.
     video = getattr(video, "_hf_encoded", video)
     if isinstance(video, Mapping) and video.get("bytes"):
         with tempfile.NamedTemporaryFile() as file:
@@ -67,7 +67,7 @@ def _readable(video: Any) -> Iterator[Any]:
             )
         yield path
     elif isinstance(video, list | tuple):
-        frames = [frame if hasattr(frame, "shape") else load_image(picture(frame)) for frame in video]
+        frames = [frame if hasattr(frame, "shape") else load_image(load_image_source(frame)) for frame in video]
         if len(sizes := {str(getattr(frame, "shape", frame.size)) for frame in frames}) != 1:
             raise RopePatchError(f"A video needs frames of one size, but a row's has {sorted(sizes)}. Resize them.")
         yield frames

@@ -55,7 +55,7 @@ def _generate_with_images(takes_videos: bool, original: Function) -> Function:
             prompts = [{"prompt": row["prompt"]} for row in normal if row["videos"]]
             if not all(takes_videos and "video" in rows.kinds_in(prompt) for prompt in prompts):
                 raise RopePatchError(_NO_VIDEOS)
-            inputs = grpo.for_trl(self, inputs, normal)
+            inputs = grpo.rows_for_trl(self, inputs, normal)
         return original(self, inputs, *args, **kwargs)
 
     return generate_and_score

@@ -153,7 +153,7 @@ def test_split_batch_gives_each_row_its_images(kind):
 
 def test_items_with_equal_sums_are_still_compared():
     pixels = torch.tensor([[[1.0, 2.0]], [[2.0, 1.0]], [[1.0, 2.0]]])
-    assert distinct_media.first_equals(adapters.DEFAULT.split({"pixel_values": pixels})).tolist() == [0, 1, 0]
+    assert distinct_media.first_equal_items(adapters.DEFAULT.split({"pixel_values": pixels})).tolist() == [0, 1, 0]
 
 
 def test_the_report_says_what_a_model_gets_and_revert_takes_it_back():

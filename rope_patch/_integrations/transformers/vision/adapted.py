@@ -14,7 +14,7 @@ from rope_patch._patching import Ledger, Unsupported, origin
 from rope_patch._patching.engine import engine
 
 NAME = "vision_adapters"
-# The classes that have been met, so that a later `apply` patches them too.
+# The classes of the models seen so far, so that a later `apply` patches them too.
 _seen: dict[type, MediaAdapter] = {}
 
 

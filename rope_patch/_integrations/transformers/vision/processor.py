@@ -1,4 +1,4 @@
-"""The vision families' processors: they accept rows without an image, get a trainer's videos, and explain failures."""
+"""Makes the M-RoPE families' processors accept text-only rows, take a trainer's videos, and explain their errors."""
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
@@ -23,7 +23,7 @@ class Clip(NamedTuple):
     metadata: dict[str, Any]
 
 
-_supply: ContextVar[tuple[Any, Sequence[Clip]]] = ContextVar("supply", default=(None, ()))
+_videos: ContextVar[tuple[Any, Sequence[Clip]]] = ContextVar("videos", default=(None, ()))
 
 
 def patches(families: Collection[Family]) -> Iterator[Patch]:
@@ -38,26 +38,26 @@ def is_patched(processor: Any) -> bool:
     return any(hasattr(vars(base).get("__call__"), "_rope_patch_site") for base in type(processor).__mro__)
 
 
-def has_a_family(processor: Any) -> bool:
+def is_of_mrope_family(processor: Any) -> bool:
     names = {base.__name__ for base in type(processor).__mro__}
     return any(family.media.processor[0] in names for family in FAMILIES.values() if family.media)
 
 
 @contextlib.contextmanager
-def supplying(processor: Any, rows: Sequence[Sequence[Clip]]) -> Iterator[None]:
-    """TRL passes no videos. In here, a call on these rows' text gets theirs."""
-    token = _supply.set((processor, [clip for row in rows for clip in row]))
+def with_videos(processor: Any, rows: Sequence[Sequence[Clip]]) -> Iterator[None]:
+    """TRL passes no videos to the processor. Inside this context, its calls are given these rows' videos."""
+    token = _videos.set((processor, [clip for row in rows for clip in row]))
     try:
         yield
     finally:
-        _supply.reset(token)
+        _videos.reset(token)
 
 
 def _install(class_name: str, module: ModuleType, ledger: Ledger) -> None:
     processor_class = require(module, class_name)
     ledger.wrap(processor_class, "__call__", _accept_rows_without_images)
     ledger.wrap(processor_class, "__call__", _match_placeholders)
-    # Without this check of upstream's, a cut image reaches the model, which explains it there.
+    # Without this check of upstream's, a truncated image reaches the model, which explains it there.
     if hasattr(processor_class, "_check_special_mm_tokens"):
         ledger.wrap(processor_class, "_check_special_mm_tokens", _explain_truncation)
 
@@ -68,9 +68,9 @@ def _accept_rows_without_images(original: Function) -> Function:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         inputs = bind(args, kwargs)
         rows = inputs.get("images")
-        if not isinstance(rows, list | tuple) or not any(map(_holds_nothing, rows)):
+        if not isinstance(rows, list | tuple) or not any(map(_has_no_image, rows)):
             return original(self, *args, **kwargs)
-        images = [row for row in rows if not _holds_nothing(row)]
+        images = [row for row in rows if not _has_no_image(row)]
         if not images or any(row is None for row in rows):
             notices.repaired("text_only_rows", "the processor was given rows with no image. They are plain text.")
         output = original(self, **{**inputs, "images": images or None})
@@ -88,14 +88,14 @@ def _match_placeholders(original: Function) -> Function:
     bind = argument_binder(original, "text", "videos")
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        owner, clips = _supply.get()
+        owner, clips = _videos.get()
         if owner is self and clips:
             kwargs = bind(args, kwargs)
             args, kwargs = (), {**kwargs, **_videos_for(kwargs.get("text") or "", self.video_token, clips)}
         try:
             return original(self, *args, **kwargs)
         except StopIteration as error:
-            # A data loader would take it for the end of the epoch.
+            # A data loader would mistake StopIteration for the end of the epoch.
             raise RopePatchError(
                 "The text has more image or video placeholders than the processor was given images or videos. Give "
                 "each placeholder one, and a text-only row no placeholder."
@@ -117,7 +117,7 @@ def _videos_for(text: str | Sequence[str], token: str, clips: Sequence[Clip]) ->
     return {"videos": list(frames), "video_metadata": list(metadata), "do_sample_frames": False}
 
 
-def _holds_nothing(row: Any) -> bool:
+def _has_no_image(row: Any) -> bool:
     return row is None or (isinstance(row, list | tuple) and all(image is None for image in row))
 
 

@@ -1,4 +1,4 @@
-"""One varlen call for each run of short images or windows in a vision layer, where sdpa loops over them."""
+"""Attends to consecutive short images or windows of a vision layer in one varlen call, where sdpa would loop."""
 
 from itertools import pairwise
 from types import ModuleType
@@ -19,16 +19,16 @@ from rope_patch._patching.ledger import Function
 from rope_patch._patching.views import View
 from rope_patch.ops import _varlen
 
-# From this many patches on, sdpa's faster kernel gains more than a call of its own costs. See benchmarks/routes.py.
+# From this many patches on, sdpa's faster kernel saves more than a separate call costs. See benchmarks/routes.py.
 LONG = 2048
 
-# Every layer of a pass is handed the same one or two tensors of boundaries, so each is looked at once.
+# Every layer of a pass gets the same one or two `cu_seqlens` tensors, so each is analysed only once.
 _on_host: Any = WeakIdKeyDictionary()
 _runs: Any = WeakIdKeyDictionary()
 
 
 def boundaries(lengths: Array, device: torch.device) -> Tensor:
-    """``cu_seqlens`` that the layers will not have to read back."""
+    """Return ``cu_seqlens`` on the device, and keep a host copy so that the layers need no sync."""
     edges = np.concatenate([[0], lengths.cumsum()])
     cu_seqlens = torch.from_numpy(edges).int().to(device, non_blocking=True)
     _on_host[cu_seqlens] = edges
@@ -51,7 +51,7 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
             return table["sdpa"](layer._target, query, key, value, **options)
         return _varlen.attend(query, key, value, options.get("scaling"), metadata, _varlen.BOTH_WAYS), None
 
-    # Upstream's forward runs as it is, told that each run is a segment and that this function attends to it.
+    # The unpatched forward sees each run of segments as one segment, and calls this attention implementation on it.
     implementation = f"rope_patch_tower_{id(module)}"
     table = require(module, TABLE)
     table[implementation] = attend
@@ -61,11 +61,11 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
         def in_runs(layer: Any, hidden_states: Tensor, cu_seqlens: Tensor, *args: Any, **kwargs: Any) -> Any:
             if layer.config._attn_implementation == "sdpa":
                 if cu_seqlens.shape[0] == 2 and not is_traced(hidden_states):
-                    # Upstream would read these back, three times in every layer.
+                    # Upstream would sync these to the host, three times in every layer.
                     cu_seqlens = torch.tensor([0, len(hidden_states)], device="cpu")
                 elif (obstacle := _obstacle(layer, hidden_states, cu_seqlens.shape[0] - 1, kwargs)) is None:
                     if cu_seqlens not in _runs:
-                        _runs[cu_seqlens] = _cut_into_runs(cu_seqlens)
+                        _runs[cu_seqlens] = _group_into_runs(cu_seqlens)
                     cu_seqlens, runs_metadata = _runs[cu_seqlens]
                     config = View(layer.config, _attn_implementation=implementation)
                     layer = View(layer, config=config, runs_metadata=iter(runs_metadata))
@@ -88,15 +88,17 @@ def _obstacle(layer: Any, hidden_states: Tensor, segments: int, options: dict[st
     return _varlen.hardware_obstacle(hidden_states.device, hidden_states.dtype) or layer_limit(layer)
 
 
-def _cut_into_runs(cu_seqlens: Tensor) -> tuple[Tensor, list[_varlen.VarlenMetadata | None]]:
-    """Where the runs begin and end, on the host, and each one's varlen metadata. A long segment runs alone."""
+def _group_into_runs(cu_seqlens: Tensor) -> tuple[Tensor, list[_varlen.VarlenMetadata | None]]:
+    """Return the runs' boundaries on the host, and each run's varlen metadata. A long segment is a run of its own."""
     edges = _on_host[cu_seqlens] if cu_seqlens in _on_host else to_host([cu_seqlens])[0]
     long = np.flatnonzero(np.diff(edges) >= LONG)
-    cuts = np.unique(np.concatenate([[0, len(edges) - 1], long, long + 1]))
+    splits = np.unique(np.concatenate([[0, len(edges) - 1], long, long + 1]))
 
     def metadata(within: Array) -> _varlen.VarlenMetadata:
         segments = Segments(torch.from_numpy(within - within[0]).int(), int(np.diff(within).max()))
         return _varlen.VarlenMetadata(segments.to(cu_seqlens.device))
 
-    runs_metadata = [metadata(edges[first : last + 1]) if last - first > 1 else None for first, last in pairwise(cuts)]
-    return torch.from_numpy(edges[cuts]), runs_metadata
+    runs_metadata = [
+        metadata(edges[first : last + 1]) if last - first > 1 else None for first, last in pairwise(splits)
+    ]
+    return torch.from_numpy(edges[splits]), runs_metadata
