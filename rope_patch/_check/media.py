@@ -74,8 +74,10 @@ def _assign_by_spans(model: Any, adapter: MediaAdapter, arguments: Arguments, sa
             rows, starts = placed.item_starts()
             if len(chosen := np.flatnonzero((rows == sample.row) & np.isin(starts, columns))):
                 own.update(adapter.select(arguments, placed.blocks.modality, chosen, placed.blocks.grids))
-        # Upstream would take a placeholder in the text for a slot. `scoring` gives it its embedding back.
-        as_text = np.isin(shown, [scheme.token(modality) for modality in MODALITIES]) & ~sample.slots.numpy()
+        # The unpatched model would fill a placeholder that is text, so it is hidden. `scoring` restores its embedding.
+        as_text = np.isin(shown, [scheme.token(modality) for modality in scheme.modalities]) & ~sample.slots.numpy()
+        if scheme.video_markers is not None:  # These families write a video's frames with the image placeholder.
+            shown = np.where(sample.slots.numpy(), scheme.image_token, shown)
         ids = batch.on_device(torch.from_numpy(np.where(as_text, 0, shown))[None])
         own.update({"input_ids": ids} if "input_ids" in own else {})
         own.pop(TYPES, None)
@@ -88,7 +90,7 @@ def _assign_by_spans(model: Any, adapter: MediaAdapter, arguments: Arguments, sa
         own["position_ids"] = usual if given is None or given.ndim == 2 else given
         if not torch.equal(own["position_ids"] - own["position_ids"].min(), usual - usual.min()):
             notes = [
-                Finding("The M-RoPE ids that were passed are not the model's usual ones. They were taken as meant.")
+                Finding("The M-RoPE ids that were passed are not the model's usual ones. They were used as given.")
             ]
     return notes
 

@@ -325,3 +325,14 @@ def test_on_the_real_kernels_in_bf16(family):
     with count_launches() as launches:
         assert_as_close(together(model, packed(samples)), stock, truth)
     assert launches
+
+
+@pytest.mark.stacks
+@pytest.mark.parametrize("family", covered("glm4v", "qwen2_5_omni"))
+def test_check_gives_each_sample_its_own_media(family):
+    samples = mixed(family)
+    if family not in OMNI:  # Unpatched, GLM cannot score a sample that has both an image and a video.
+        samples[2] = Sample(family).text(1).video(3, 1, 2).text(2)
+    rope_patch.apply(strict=True)
+    result = rope_patch.check(model_of(family), collate(samples))
+    assert result.ok and result.samples == 3, result

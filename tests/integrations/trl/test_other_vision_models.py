@@ -216,6 +216,7 @@ def test_regrouped_and_merged_micro_batches_train_as_unpatched(kind, tmp_path):
     assert {saving.name: saving.saved for saving in optimisations.summary()}["grouped_completions"] > 0
 
 
+@pytest.mark.skipif(STACK == "tf-4.57", reason="this PaliGemmaProcessor does not accept the tiny tokenizer")
 @pytest.mark.parametrize("name", [pytest.param("SFT", marks=pytest.mark.stacks), "DPO", "KTO"])
 def test_paligemma_scores_a_completion_as_its_processors_suffix(name, tmp_path):
     if OLD_TRL and name != "SFT":
@@ -239,7 +240,7 @@ def test_paligemma_scores_a_completion_as_its_processors_suffix(name, tmp_path):
     )
     with pytest.raises(rope_patch.RopePatchError, match="Filter out the text-only rows"):
         trainer.data_collator([{**rows[0], "prompt": "A?", "images": []}, rows[1]])
-    if STACK in ("tf-4.57", "tf-5.5"):
+    if not hasattr(importlib.import_module("transformers.masking_utils"), "blockwise_overlay"):
         with pytest.raises(rope_patch.RopePatchError, match="Upgrade transformers"):
             trainer.train()
         return
