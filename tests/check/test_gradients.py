@@ -104,16 +104,33 @@ def poly(folder):
     return config, {"task_ids": torch.tensor([0, 1, 0], device=DEVICE)}
 
 
-@pytest.mark.parametrize("method", [x_lora, poly])
+def adapter_names(folder):
+    return peft.LoraConfig(**QV), {"adapter_names": ["default", "__base__", "default"]}
+
+
+@pytest.mark.parametrize("method", [x_lora, poly, adapter_names])
 def test_a_forced_optimisation_is_caught_with_adapters_that_depend_on_the_row(method, tmp_path):
     config, arguments = method(tmp_path)
-    model, batch = peft.get_peft_model(model_of("llama", use_cache=False), config), labelled_batch() | arguments
+    model, batch = peft.get_peft_model(model_of("llama", use_cache=False), config).eval(), labelled_batch() | arguments
     rope_patch.apply(strict=True)
     with rope_patch.each_token_once():
         assert rope_patch.check(model, batch).ok
     with forced():
         result = rope_patch.check(model, batch)
     assert not result.ok and result.stock_ok
+
+
+def test_a_prefix_that_is_shared_under_bidirectional_attention_is_caught():
+    model, ids = model_of("llama"), torch.stack([torch.cat([PREFIX, ending[:2]]) for ending in ENDINGS])
+    for layer in model.model.layers:
+        layer.self_attn.is_causal = False
+    rope_patch.apply(strict=True)
+    with rope_patch.each_token_once():
+        assert rope_patch.check(model, {"input_ids": ids}).patched.ok
+    with forced(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rope_patch._models.backbones.attends_causally", lambda *_: True)
+        result = rope_patch.check(model, {"input_ids": ids})
+    assert result.patched.samples_off and result.stock.ok
 
 
 def test_a_penalty_on_a_tower_that_gets_each_image_once_is_caught():

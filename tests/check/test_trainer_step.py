@@ -20,6 +20,7 @@ from tests.integrations.trl.test_token_savings import OLD_TRL
 from tests.support.models import said_of
 
 AGREES = "The optimisations leave the trainer's own loss and gradients as they are"
+needs_dpo_with_images = pytest.mark.skipif(OLD_TRL, reason="this release's DPO takes no Qwen images")
 
 
 def train_with_check(trainer):
@@ -113,11 +114,13 @@ class Penalised(trl.DPOTrainer):
             return super().compute_loss(model, inputs, *args, **kwargs) + seen[0].square().sum() / 100
 
 
+@needs_dpo_with_images
 def test_a_penalty_that_the_trainer_takes_from_a_hook_on_the_tower(tmp_path, monkeypatch):
     monkeypatch.setattr(support, "unknown_code", lambda *models, **options: None)
     assert_caught(dpo(tmp_path, "qwen3_vl", Penalised), "the loss is")
 
 
+@needs_dpo_with_images
 def test_a_hook_that_the_loss_adds_gets_none_of_the_checks_calls(tmp_path, caplog):
     unchecked, checked = dpo(tmp_path, "qwen3_vl", Penalised), dpo(tmp_path, "qwen3_vl", Penalised)
     rope_patch.apply()

@@ -6,8 +6,8 @@ import torch
 import rope_patch
 from tests.check.batches import words
 from tests.check.pages import IN_UNSLOTH
-from tests.integrations.unsloth.models import YARN, load, positions, save, tokens
-from tests.integrations.unsloth.session import unsloth
+from tests.integrations.unsloth.models import YARN, load, load_vision, positions, save, tokens
+from tests.integrations.unsloth.session import ON_GPU, unsloth
 from tests.support import catalogue
 from tests.support.stack import STACK
 
@@ -59,3 +59,33 @@ def test_a_clean_batch_passes_with_lora_and_yarn(tmp_path, caplog):
     assert (result.gradient_error is not None) == result.stock.ok, str(result)
     assert all(weight.grad is None for weight in model.parameters())
     assert 'scaling="yarn"' not in caplog.text
+
+
+@pytest.mark.skipif(unsloth.__version__ < "2026", reason="this release has no vision GRPO")
+def test_grpo_is_replayed_and_trains_as_it_does_without_the_check(tmp_path, monkeypatch, capsys):
+    from trl import GRPOConfig, GRPOTrainer
+
+    from tests.forward.vision import training
+
+    def train(check):
+        model, processor = load_vision(tmp_path)
+        model = unsloth.FastVisionModel.get_peft_model(model, r=4, use_gradient_checkpointing=ON_GPU and "unsloth")
+        arguments = GRPOConfig(
+            tmp_path / "out", max_steps=1, max_completion_length=5, optim="sgd", learning_rate=0.1, warmup_steps=0,
+            warmup_ratio=0.0, bf16=ON_GPU, fp16=False, report_to="none", save_strategy="no", loss_type="grpo",
+            num_generations=4, per_device_train_batch_size=4, gradient_accumulation_steps=2, unsloth_grpo_mini_batch=2,
+        )  # fmt: skip
+        data = training.Data("qwen3_vl", [[(4, 4)]] * 2).dataset()
+        trainer = GRPOTrainer(model, training.sum_of_ids, arguments, data, processing_class=processor)
+        trainer.add_callback(rope_patch.RopePatchCallback(check=check))
+        if not ON_GPU:  # Unsloth turns bf16 on by itself.
+            monkeypatch.setattr(torch, "set_autocast_enabled", lambda *_: None)
+        trainer.train()
+        return torch.cat([weight.flatten() for name, weight in model.named_parameters() if "lora_B" in name])
+
+    rope_patch.apply()
+    save(tmp_path, "qwen3_vl", limit=4096)
+    unchecked = train(check=False)
+    assert unchecked.any() and (train(check=True) - unchecked).norm() <= (0.05 if ON_GPU else 1e-6) * unchecked.norm()
+    printed = words(capsys.readouterr().out)
+    assert "this run is right" in printed and "the trainer's own loss and gradients as they are" in printed, printed
