@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 # The longest first, since they run two at a time.
-STACKS := tf-5.5 tf-4.57 unsloth-2026.4 unsloth-2026.10 tf-5.17 unsloth-2025.8 torch-2.11 tf-5.3 tf-5.10 peers deepspeed vllm triton-3.3
+STACKS := tf-5.5 tf-4.57 unsloth-2026.4 unsloth-2026.10 tf-5.17 deepspeed unsloth-2025.8 torch-2.11 tf-5.3 tf-5.10 peers vllm triton-3.3
 WORKERS := 2
 
 .PHONY: install demo test test-slow lint sweep test-videos test-stacks test-rest benchmark
@@ -74,7 +74,7 @@ test-on-torch-2.11: SELECTION = tests/forward/test_compile.py -k real_operator
 test-on-triton-3.3: SELECTION = tests/ops/test_builds.py
 test-on-peers: SELECTION = tests/test_catalogue.py tests/integrations/peers
 test-on-vllm: SELECTION = tests/integrations/peers/test_vllm.py
-test-on-deepspeed: SELECTION = tests/integrations/distributed -k zero3
+test-on-deepspeed: SELECTION = tests/integrations/distributed -k 'zero3 or ulysses'
 test-on-unsloth-%: SELECTION = tests/integrations/unsloth
 test-on-%: .stacks/%/ready $(READY)
 	PYTHONPATH=$(abspath .stacks/$*) ROPE_PATCH_TEST_STACK=$* $(BIN)/pytest -q -p no:cacheprovider $(SELECTION)

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from rope_patch._batch.arguments import Arguments, tokens_of
 from rope_patch._check.result import Unchecked
 from rope_patch._forward.context import ForwardContext
-from rope_patch._integrations import deepspeed
 from rope_patch._integrations.accelerate import context_parallel
+from rope_patch._integrations.deepspeed import ulysses
 from rope_patch._models import distributed
 
 
@@ -33,7 +33,5 @@ def broadcast_from_rank_zero(arguments: Arguments, current: ForwardContext) -> t
 
 
 def refuse_sequence_parallelism(text_model: Any) -> None:
-    if distributed.several_ranks() and any(
-        library._has_part_of_a_row(text_model, {}) for library in (context_parallel, deepspeed)
-    ):
+    if distributed.several_ranks() and (context_parallel.is_hooked(text_model) or ulysses.is_registered(text_model)):
         raise Unchecked("Under sequence parallelism, no rank has a whole sample. Check a run without it.")

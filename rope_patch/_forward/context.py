@@ -38,6 +38,8 @@ class ForwardContext:
     sample_lengths: Any = None
     # What a vision model has found out about this batch, for its tower and its text model.
     media: Any = None
+    # Under sequence parallelism, this rank's shard. It is set once the ranks have gathered the whole rows.
+    shard: Any = None
     # During a shared prefill: the functions to call in place of the text model and the vision tower.
     prefill_calls: Any = None
     # Whether this is a decode step over the preallocated cache.

@@ -40,7 +40,7 @@ def wrap_forward(ledger: Ledger, original: Function) -> Function:
     def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
         arguments, run = bind(args, kwargs), functools.partial(original, model)
         if not (_is_worth_reading(model, arguments, ledger) and hooks_are_in_place()):
-            return _guard_backward(model, run(*args, **kwargs), used_metadata=False)
+            return guard_backward(model, run(*args, **kwargs), used_metadata=False)
         batch, contents = read_batch(arguments)
         output = metadata = None
         while output is None:
@@ -57,7 +57,7 @@ def wrap_forward(ledger: Ledger, original: Function) -> Function:
                 ledger.note(f"packed rows are unpacked, and no token is saved, where {_cause(model)}")
         if batch.is_on_host and backbones.has_linear_attention(model):
             recurrent_cache.note(model, releases.cache_of(output), batch)
-        return _guard_backward(model, output, used_metadata=metadata is not None or is_distrusted)
+        return guard_backward(model, output, used_metadata=metadata is not None or is_distrusted)
 
     return forward
 
@@ -139,7 +139,7 @@ def _with_metadata(arguments: Arguments, batch: Batch, metadata: AttentionMetada
 def _verify(model: Any, output: Any, metadata: AttentionMetadata) -> Any:
     """Return the output in the batch's own shape, or None if a layer ignored the metadata and the batch must rerun."""
     backend, usage = metadata.backend, metadata.usage
-    if not (backend.batch.is_on_host and usage.is_required) or _every_layer_used_it(model, usage.events):
+    if not (backend.batch.is_on_host and usage.is_required) or every_layer_used_metadata(model, usage.events):
         for kind, message in usage.repairs.items():
             notices.repaired(kind, message)
         return output if metadata.layout is None else scatter_outputs([output], [metadata.layout])
@@ -164,7 +164,7 @@ def _cause(model: Any) -> str:
     return f"a layer of {type(model).__name__} was hooked or replaced, and did not use the batch's boundaries"
 
 
-def _every_layer_used_it(model: Any, events: list[str]) -> bool:
+def every_layer_used_metadata(model: Any, events: list[str]) -> bool:
     """Compiled layers cannot record anything, and are trusted."""
     layers = model.layers[: model.config.num_hidden_layers]
     # Pipeline parallelism puts a subclass of Identity in place of each layer that another rank holds.
@@ -175,7 +175,7 @@ def _every_layer_used_it(model: Any, events: list[str]) -> bool:
     return "mask dropped" not in events and (missing <= 0 or missing <= sum(map(third_party.is_compiled, layers)))
 
 
-def _guard_backward(model: Any, output: Any, used_metadata: bool) -> Any:
+def guard_backward(model: Any, output: Any, used_metadata: bool) -> Any:
     """Checkpointed layers run again in the backward pass, and must find the same patches in place."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return output

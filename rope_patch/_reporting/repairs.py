@@ -40,6 +40,8 @@ REPAIRS = {
     "sample_frequencies": Repair(("dynamic_ntk",), "frequencies-of-the-longest-row"),
     "left_padding": Repair(("left_padding",), "left-padding-as-positions"),
     "fp32_frequencies": Repair(("fp32_frequencies",), "rounded-inv-freq", outside_forward=True),
+    "ulysses_mask": Repair(("sequence_parallel",)),
+    "ulysses_frequencies": Repair(("sequence_parallel",)),
     "unsloth_table": Repair(_TABLE, "unsloth-short-rotary-table unsloth-positions-past-table", outside_forward=True),
     "unsloth_scaling": Repair(_TABLE, "unsloth-dropped-scaling unsloth-dynamic-ntk", outside_forward=True),
     "unsloth_scaling_argument": Repair(_TABLE, "unsloth-dropped-scaling", outside_forward=True),

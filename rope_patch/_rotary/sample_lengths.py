@@ -82,11 +82,16 @@ def _is_by_length(rope_type: Any) -> bool:
     return "dynamic" in str(rope_type) or "longrope" in str(rope_type)
 
 
-def of(text_model: Any, arguments: Arguments) -> Tensor | None:
+def of(text_model: Any, arguments: Arguments, is_sharded: bool = False) -> Tensor | None:
     """For each token, on the host, the length that chooses its sample's frequencies, with 0 for the initial ones.
 
     Returns None if the batch's own frequencies are right for every sample.
+
+    Args:
+        is_sharded: The arguments hold whole rows, but the rotary embedding will see only one rank's shard of them.
     """
+    if not is_sharded and context.current().shard is not None:
+        return context.current().sample_lengths
     tokens, positions, mask = tokens_of(arguments), arguments.get("position_ids"), arguments.get("attention_mask")
     if not isinstance(tokens, Tensor) or tokens.ndim < 2 or not tokens.numel() or is_traced(tokens):
         return None
@@ -108,7 +113,8 @@ def of(text_model: Any, arguments: Arguments) -> Tensor | None:
         return None
     distinct, indices = lengths.expand(rows, length).unique(return_inverse=True)
     regimes = [scaling.regime(value) or 0 for value in distinct.tolist()]
-    of_batch = scaling.regime(width if ends is None else int(ends.max())) or 0
+    # A shard's own frequencies are certain to be right only if they are the initial ones.
+    of_batch = 0 if is_sharded else scaling.regime(width if ends is None else int(ends.max())) or 0
     return None if set(regimes) == {of_batch} else torch.tensor(regimes, device="cpu")[indices]
 
 
@@ -144,9 +150,16 @@ def rotate_by_sample(forward: Function, rotary: Any, x: Tensor, position_ids: Te
         tables = [output] if isinstance(output, Tensor) else output
         merged = [new.where(on_device == length, old) for new, old in zip(tables, merged or tables, strict=True)]
     assert merged is not None
-    notices.repaired(
-        "sample_frequencies",
-        f"with {kind} scaling, transformers would give every sample the rotary frequencies of the batch's longest "
-        "row. Each now gets those of its own length.",
-    )
+    if context.current().shard is None:
+        notices.repaired(
+            "sample_frequencies",
+            f"with {kind} scaling, transformers would give every sample the rotary frequencies of the batch's longest "
+            "row. Each now gets those of its own length.",
+        )
+    else:
+        notices.repaired(
+            "ulysses_frequencies",
+            f"with {kind} scaling, each rank would choose the rotary frequencies by its own shard of the row. Each "
+            "sample now gets those of its whole length.",
+        )
     return merged[0] if isinstance(output, Tensor) else tuple(merged)

@@ -43,8 +43,9 @@ class VarlenBackend(DenseBackend):
 
     @classmethod
     def if_usable(
-        cls, model: Any, batch: Batch, arguments: Arguments, flat: FlatBatch | None, usage: Usage
+        cls, model: Any, batch: Batch, arguments: Arguments, flat: FlatBatch | None, usage: Usage, ranks: int = 1
     ) -> "VarlenBackend | None":
+        """The backend, if the kernel can run this batch. Sequence parallelism divides the heads among `ranks`."""
         has_samples, mask = batch.packed or flat is not None, batch.attention_mask
         ledger = engine.active.get(("varlen_packing" if has_samples else "varlen_padding", origin(type(model).forward)))
         if ledger is None or batch.unclear is not None or not (batch.is_on_host or batch.collated is not None):
@@ -67,7 +68,7 @@ class VarlenBackend(DenseBackend):
             sliding = [limit for kind, limit in zip(kinds, limits, strict=False) if kind == "sliding_attention"]
             if len(kinds) != len(layers) or not sliding or any(sliding):
                 return None
-        shape = model.config.num_attention_heads, max(map(_head_dim, layers))
+        shape = model.config.num_attention_heads // ranks, max(map(_head_dim, layers))
         samples, right_padding = _kernel_arguments(batch, flat, right_padded, *shape)
         return None if samples is None else cls(batch, arguments, flat, usage, samples, right_padding, any(limits))
 

@@ -1,9 +1,7 @@
-"""Run by torchrun: shards tiny models, and compares the plugin's outputs and gradients with unsharded stock's."""
+"""Run by torchrun: shards tiny models, and compares their outputs and gradients with one unpatched process's."""
 
 import contextlib
 import os
-import sys
-import traceback
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,6 +13,7 @@ import wrapt
 
 import rope_patch
 from rope_patch.testing import tiny_model
+from tests.integrations.distributed.launch import run_cases
 from tests.support import interpreter
 from tests.support.kernels import count_launches
 from tests.support.models import assert_same, logits_and_gradients, padded_batch
@@ -79,13 +78,15 @@ def tensor_parallel():
         split = {"tp_plan": "auto"}
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **split).train()
     assert model._tp_size == WORLD
-    stock = whole(logits_and_gradients(model, batch))
+    unpatched = whole(logits_and_gradients(model, batch))
     rope_patch.apply(strict=True)
     with count_launches() as launches:
-        assert_same(whole(logits_and_gradients(model, batch)), stock)
-    assert launches and "model.layers.0.self_attn.q_norm.weight" in stock
+        assert_same(whole(logits_and_gradients(model, batch)), unpatched)
+    assert launches and "model.layers.0.self_attn.q_norm.weight" in unpatched
 
 
+# DeepSpeed would spend a minute compiling its shared-memory all-reduce, which only inference uses.
+@mock.patch("deepspeed.comm.torch.build_shm_op", lambda: None)
 def zero3():
     import deepspeed
     from deepspeed.utils import safe_get_full_grad
@@ -137,34 +138,22 @@ def context_parallel():
         ):
             return model(ids[:, own], position_ids=positions[:, own], cu_seq_lens_q=told, use_cache=False).logits
 
-    stock = score(plain)
+    unpatched = score(plain)
     rope_patch.apply(strict=True)
-    torch.testing.assert_close(score(plain), stock, atol=1e-4, rtol=0)
+    torch.testing.assert_close(score(plain), unpatched, atol=1e-4, rtol=0)
     for positions in packings:
         with pytest.raises(rope_patch.RopePatchError, match="context parallelism drops the attention mask"):
             score(positions)
     assert rope_patch.status().repairs == {}
 
-
-def ulysses():
-    import deepspeed
-    from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
-
-    deepspeed.init_distributed("gloo")
-    model, (ids, plain, packings) = tiny_model("qwen3", num_key_value_heads=2), _rows()
-    own = slice(8 * RANK, 8 * RANK + 8)
-    whole = model(ids).logits[:, own]
-    UlyssesSPAttentionHF.register_with_transformers(model, "sdpa", WORLD, micro_batch_size=1)
-    score = lambda positions: model(ids[:, own], position_ids=positions[:, own].contiguous(), use_cache=False).logits  # noqa: E731
-    try:
-        rope_patch.apply(strict=True)
-        torch.testing.assert_close(score(plain), whole, atol=1e-4, rtol=0)
-        for positions in packings:
-            with pytest.raises(rope_patch.RopePatchError, match="Ulysses drops the attention mask"):
-                score(positions)
-        assert rope_patch.status().repairs == {}
-    finally:
-        del transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS["sdpa"]
+    # Whether or not this rank's shard has any of the image, it is told the real cause.
+    model, batch = tiny_model("qwen3_vl").to(DEVICE), padded_batch("qwen3_vl", "right")
+    _attach_context_parallel_hooks(model)
+    ids = batch["input_ids"].tensor_split([3], 1)[RANK]
+    splitting = accelerate.Accelerator.maybe_context_parallel(accelerator, buffers=[ids], buffer_seq_dims=[1])
+    with pytest.raises(rope_patch.RopePatchError, match="context parallelism splits their placeholders"), splitting:
+        model(ids, pixel_values=batch["pixel_values"], image_grid_thw=batch["image_grid_thw"])
+    assert model(**batch).logits.isfinite().all(), "whole rows still run, outside that context"
 
 
 def zero3_on_one_rank():
@@ -194,10 +183,4 @@ if __name__ == "__main__":
     if DEVICE == "cuda":
         torch.cuda.set_device(RANK)
     dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
-    for name in sys.argv[1:]:
-        try:
-            globals()[name]()
-            print(f"{name} passed on rank {RANK}\n", end="", flush=True)
-        except Exception:
-            traceback.print_exc()
-    dist.destroy_process_group()
+    run_cases(globals())
