@@ -91,9 +91,11 @@ class _Prompts:
 
     def __init__(self, inputs: dict[str, Any]) -> None:
         self.inputs = {name: value for name, value in inputs.items() if name not in _UNREAD}
-        self.tokens, mask = tokens_of(inputs), inputs.get("attention_mask")
+        mask: Any = inputs.get("attention_mask")
+        self.tokens = tokens_of(inputs)
         is_built = mask is not None and getattr(mask, "ndim", None) != 2
-        self.mask, self.built_mask = (None, mask) if is_built else (mask, None)
+        self.mask: Any = None if is_built else mask
+        self.built_mask: Any = mask if is_built else None
         self.rows, self.length = self.tokens.shape[:2]
         self.positions = inputs["position_ids"].expand(*inputs["position_ids"].shape[:-2], self.rows, -1)
         self.is_visual = inputs.get("visual_pos_masks")
