@@ -23,19 +23,19 @@ _BOUNDARIES = ("position_ids", "cu_seq_lens_q")
 def packed_batch(model: Any, arguments: Arguments) -> Batch | None:
     """The batch of this call of a text model, if it is packed and can be unpacked."""
     tokens = tokens_of(arguments)
-    # Some outer models keep the boundaries to themselves, or build the masks.
+    # Some outer models do not pass the boundaries down, or replace the 2-D mask, so their arguments are read too.
     outer = {} if model is context.current().model else context.current().arguments
-    facts = {**arguments, **{key: outer[key] for key in _BOUNDARIES if arguments.get(key) is None and key in outer}}
+    known = {**arguments, **{key: outer[key] for key in _BOUNDARIES if arguments.get(key) is None and key in outer}}
     mask_may_mark_samples = getattr((outer or arguments).get("attention_mask"), "dtype", torch.bool) is not torch.bool
-    if not (mask_may_mark_samples or any(facts.get(key) is not None for key in _BOUNDARIES)):
+    if not (mask_may_mark_samples or any(known.get(key) is not None for key in _BOUNDARIES)):
         return None
     if not has_plain_mask(arguments):
         if not (outer and has_plain_mask(outer)):
             return None
-        facts["attention_mask"] = outer.get("attention_mask")
+        known["attention_mask"] = outer.get("attention_mask")
     if is_traced(tokens) or not tokens.numel() or third_party.handles_packing(model, arguments):
         return None
-    if not record.shapes_fit(facts) or not (batch := text_model.read_batch(facts)[0]).packed:
+    if not record.shapes_fit(known) or not (batch := text_model.read_batch(known)[0]).packed:
         return None
     if (obstacle := why_it_cannot_be_unpacked(model, arguments, batch)) is None:
         return batch
@@ -48,6 +48,7 @@ def packed_batch(model: Any, arguments: Arguments) -> Batch | None:
 
 
 def why_it_cannot_be_unpacked(model: Any, arguments: Arguments, batch: Batch) -> str | None:
+    """A phrase that completes "The model cannot be unpacked", or None if it can be."""
     if model.config.model_type in READ_THEIR_PADDING:
         return "since its results change with the padding"
     own = backbones.own_class(model)

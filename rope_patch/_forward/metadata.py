@@ -22,7 +22,7 @@ KEYWORD = "rope_patch_metadata"
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """FSDP copies a dataclass for each layer. That is cheap and harmless here, since no field is a container."""
+    """The backends of one batch. FSDP copies this for each layer, which is harmless, since no field is a container."""
 
     backend: AttentionBackend
     linear_attention: LinearAttentionBackend | None

@@ -27,10 +27,10 @@ from rope_patch._reporting import notices, optimisations
 
 
 def wrap_forward(ledger: Ledger, original: Function) -> Function:
-    """The ledger holds the family's hooks on its mask builders and attention functions, which read the metadata."""
+    """Wrap a text model's forward. `ledger` already holds the mask and attention hooks that read the metadata."""
     bind, hooks = argument_binder(original), list(ledger.sites)
     # The models in which some layer was seen to ignore the metadata.
-    ignore_metadata: weakref.WeakSet[Any] = weakref.WeakSet()
+    models_ignoring_metadata: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def hooks_are_in_place() -> bool:
         if torch.compiler.is_compiling():
@@ -39,25 +39,25 @@ def wrap_forward(ledger: Ledger, original: Function) -> Function:
 
     def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
         arguments, run = bind(args, kwargs), functools.partial(original, model)
-        if not (_is_worth_reading(model, arguments, ledger) and hooks_are_in_place()):
+        if not (_may_need_metadata(model, arguments, ledger) and hooks_are_in_place()):
             return guard_backward(model, run(*args, **kwargs), used_metadata=False)
         batch, contents = read_batch(arguments)
         output = metadata = None
         while output is None:
-            is_distrusted = batch.is_on_host and model in ignore_metadata
-            if is_distrusted and batch.packed and has_plain_mask(arguments):
+            ignores_metadata = batch.is_on_host and model in models_ignoring_metadata
+            if ignores_metadata and batch.packed and has_plain_mask(arguments):
                 output = run_unpacked(model, run, arguments, batch)
                 break
-            may_save = not is_distrusted and savings.are_requested(arguments)
+            may_save = not ignores_metadata and savings.are_requested(arguments)
             flat = savings.plan(model, arguments, batch, contents) if may_save else None
             if (metadata := build_metadata(model, arguments, batch, flat)) is None:
                 output = run(*args, **kwargs)
             elif (output := _verify(model, run(**_with_metadata(arguments, batch, metadata)), metadata)) is None:
-                ignore_metadata.add(model)
-                ledger.note(f"packed rows are unpacked, and no token is saved, where {_cause(model)}")
+                models_ignoring_metadata.add(model)
+                ledger.note(f"packed rows are unpacked, and no tokens are saved, because {_cause(model)}")
         if batch.is_on_host and backbones.has_linear_attention(model):
             recurrent_cache.note(model, releases.cache_of(output), batch)
-        return guard_backward(model, output, used_metadata=metadata is not None or is_distrusted)
+        return guard_backward(model, output, used_metadata=metadata is not None or ignores_metadata)
 
     return forward
 
@@ -77,14 +77,14 @@ def has_known_attention(model: Any) -> bool:
 
 
 def read_batch(arguments: Arguments) -> tuple[Batch, Array | None]:
-    """The batch, and which of its placeholders hold equal images. Only the vision model above can know that."""
+    """The batch, and which placeholders hold equal images. A vision model has read both already, if there is one."""
     media = None if torch.compiler.is_compiling() else context.current().media
     if media is not None and media.describes(arguments):
         return media.read(arguments)
     return record.read(arguments, releases.past_length(arguments)), None
 
 
-def _is_worth_reading(model: Any, arguments: Arguments, ledger: Ledger) -> bool:
+def _may_need_metadata(model: Any, arguments: Arguments, ledger: Ledger) -> bool:
     """Reading a batch costs one host sync, so it is skipped wherever the plugin would change nothing."""
     tokens, cache = tokens_of(arguments), releases.cache_of(arguments)
     if tokens is None or tokens.ndim < 2 or torch.jit.is_tracing() or tokens.numel() == 0:
@@ -95,7 +95,7 @@ def _is_worth_reading(model: Any, arguments: Arguments, ledger: Ledger) -> bool:
         return False
     if third_party.handles_packing(model, arguments) or not record.shapes_fit(arguments):
         return False
-    if not has_known_attention(model) or ("flash" in implementation and _is_replaced(implementation)):
+    if not has_known_attention(model) or ("flash" in implementation and _is_flash_replaced(implementation)):
         if not torch.compiler.is_compiling():
             ledger.note(f"left to other code under attn_implementation={implementation!r}")
             for name in context.current().savings:
@@ -106,22 +106,23 @@ def _is_worth_reading(model: Any, arguments: Arguments, ledger: Ledger) -> bool:
         # Attention follows the caller's mask. Linear attention cannot, and still needs the boundaries.
         needs_boundaries = may_be_packed and cache is None and backbones.has_linear_attention(model)
         return needs_boundaries or savings.are_requested(arguments)
-    # With a cache, cu_seq_lens describe the cached keys as well, so the caller is steering the kernel.
+    # With a cache, cu_seq_lens describe the cached keys as well, so they go to the kernel as they are.
     if "flash" in implementation and cache is not None and (traced or (has_boundaries and cache.get_seq_length() > 0)):
         return False
     if may_be_packed or traced:
         return may_be_packed
-    # Transformers syncs for a mask too, so that costs no further wait.
+    # Transformers syncs to the host for a mask anyway, so reading one adds no wait.
     has_state = cache is not None and backbones.has_linear_attention(model)
     return arguments.get("attention_mask") is not None or has_state or savings.are_requested(arguments)
 
 
-def _is_replaced(implementation: str) -> bool:
+def _is_flash_replaced(implementation: str) -> bool:
     table = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
     return not torch.compiler.is_compiling() and not flash.is_unpatched(table.get(implementation))
 
 
 def _with_metadata(arguments: Arguments, batch: Batch, metadata: AttentionMetadata) -> dict[str, Any]:
+    """The arguments for the original forward, with the metadata, and in the flat layout if there is one."""
     inputs = dict(arguments)
     if inputs.get("position_ids") is None and batch.is_on_host:
         if batch.packed and not batch.past:
@@ -145,8 +146,8 @@ def _verify(model: Any, output: Any, metadata: AttentionMetadata) -> Any:
         return output if metadata.layout is None else scatter_outputs([output], [metadata.layout])
     # Attention that ignores the metadata may be sequence parallel, and have only a part of each row.
     has_whole_rows = usage.events.count("attention") >= len(backbones.attention_layers(model))
-    is_independent = not distributed.several_ranks() or (has_whole_rows and not distributed.ranks_run_in_step(model))
-    if backend.mask_is_plain and is_independent:
+    can_run_again = not distributed.several_ranks() or (has_whole_rows and not distributed.ranks_run_in_step(model))
+    if backend.mask_is_plain and can_run_again:
         return None
     if metadata.layout is not None:
         raise RopePatchError(f"In this run, {_cause(model)}. Pass skip={sorted(context.BOTH_SAVINGS)} for this model.")
@@ -165,7 +166,7 @@ def _cause(model: Any) -> str:
 
 
 def every_layer_used_metadata(model: Any, events: list[str]) -> bool:
-    """Compiled layers cannot record anything, and are trusted."""
+    """Whether each layer recorded that it applied the boundaries. Compiled layers cannot record, and are trusted."""
     layers = model.layers[: model.config.num_hidden_layers]
     # Pipeline parallelism puts a subclass of Identity in place of each layer that another rank holds.
     layers = [layer for layer in layers if not isinstance(layer, torch.nn.Identity)]

@@ -1,4 +1,4 @@
-"""The one wrapper on a rotary embedding's `forward`, and the one on its `_apply`, which four patches share."""
+"""Wraps a rotary embedding's `forward` and `_apply`. Four patches share these two wrappers, to keep calls cheap."""
 
 import inspect
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from rope_patch._forward import context
 from rope_patch._models import Family
 from rope_patch._patching import Function, Ledger, UpstreamChanged, require
 from rope_patch._patching.ledger import Site
-from rope_patch._rotary import dynamic, frequencies, length, sample_lengths
+from rope_patch._rotary import frequencies, length, sample_lengths
 
 DYNAMIC_NTK, FP32, CONFIG, LENGTH = "dynamic_ntk", "fp32_frequencies", "config_frequencies", "length_warning"
 
@@ -35,7 +35,7 @@ def install(patch: str, family: Family, module: ModuleType, ledger: Ledger) -> N
             _share(patch, rotary_class, "forward", _wrap_forward, ledger)
             _share(patch, rotary_class, "_apply", _wrap_apply, ledger)
     caches: dict[str, Any] = {
-        DYNAMIC_NTK: dynamic.unpatched_lengths,
+        DYNAMIC_NTK: sample_lengths.unpatched_lengths,
         FP32: frequencies.checked_for_rounding,
         CONFIG: frequencies.compared_settings,
         LENGTH: length.extended_models,
@@ -52,7 +52,7 @@ def prepare(model: torch.nn.Module, *, yarn: bool) -> None:
 
 
 def _wrap_forward(rotary_class: type, patches: list[str], original: Function) -> Function:
-    for_this_call = torch.compiler.disable(dynamic.for_this_call)
+    for_this_call = torch.compiler.disable(sample_lengths.for_this_call)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -67,7 +67,7 @@ def _wrap_forward(rotary_class: type, patches: list[str], original: Function) ->
             by_sample = DYNAMIC_NTK in patches and context.current().sample_lengths is not None
             if by_sample and (tables := sample_lengths.rotate_by_sample(original, self, *args, **kwargs)) is not None:
                 return tables
-        if DYNAMIC_NTK in patches and (call := dynamic.dynamic_call(self, *args, **kwargs)) is not None:
+        if DYNAMIC_NTK in patches and (call := sample_lengths.dynamic_call(self, *args, **kwargs)) is not None:
             self = for_this_call(self, *call)
         return original(self, *args, **kwargs)
 
@@ -78,14 +78,14 @@ def _wrap_apply(rotary_class: type, patches: list[str], original: Function) -> F
     """`Module._apply` is behind `to`, `half`, `cuda` and `to_empty`."""
 
     def _apply(self: Any, fn: Function, *args: Any, **kwargs: Any) -> Any:
-        fills = CONFIG in patches and type(self) is rotary_class
-        if fills:
+        fills_in_frequencies = CONFIG in patches and type(self) is rotary_class
+        if fills_in_frequencies:
             frequencies.fill_before_leaving_meta(self, fn)
         before = frequencies.frequencies_of(self)
         result = original(self, fn, *args, **kwargs)
         if FP32 in patches:
             frequencies.undo_cast(self, before)
-        if fills:
+        if fills_in_frequencies:
             frequencies.undo_to_empty(self, fn, before)
         return result
 
@@ -115,6 +115,7 @@ def _share(patch: str, owner: type, method: str, build: Callable[..., Function],
 
 
 def _names_set_by(rotary_class: Any) -> set[str]:
+    """The attribute names and strings that the class's constructor mentions."""
     code = getattr(inspect.unwrap(rotary_class.__init__), "__code__", None)
     return set() if code is None else set(map(str, code.co_names + code.co_consts))
 

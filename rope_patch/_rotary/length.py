@@ -73,7 +73,7 @@ def set_yarn(text_model: Any, length: int) -> None:
     write_scaling(text_model.config, yarn)
     extended_models.add(text_model)
     for module in text_model.modules():
-        # Unsloth's embedding has no config; its tables follow the text model's.
+        # Unsloth's embedding has no config of its own, and reads the text model's.
         config = vars(module).get("config") if type(module) is type(text_model.rotary_emb) else None
         if config is text_model.config or (config is not None and module is text_model.rotary_emb):
             rebuild(module, text_model.config)

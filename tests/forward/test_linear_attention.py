@@ -62,7 +62,7 @@ def shapes_of_the_recurrence(monkeypatch):
 def test_pytorchs_version_gets_the_samples_side_by_side(family, monkeypatch):
     model, samples = model_for(family, text_only=True), random_samples(70, 30, 41, 66, 3)
     expected, seen = alone(model, samples), shapes_of_the_recurrence(monkeypatch)
-    monkeypatch.setattr(linear_attention, "_LEAST_WIDTH", 1)
+    monkeypatch.setattr(linear_attention, "_MIN_WIDTH", 1)
     rope_patch.apply(strict=True)
     for batch, rows in ((pack(samples), 3), (pack(samples[:2], samples[2:], left=2), 3)):
         assert_same(together(model, batch, use_cache=False), expected)
@@ -81,7 +81,7 @@ def test_padding_and_the_state_that_is_cached_are_as_in_one_long_row(family, mon
         return model(**step, past_key_values=cache).logits, model(**padded, use_cache=False).logits
 
     expected = outputs()
-    monkeypatch.setattr(linear_attention, "_LEAST_WIDTH", 1)
+    monkeypatch.setattr(linear_attention, "_MIN_WIDTH", 1)
     torch.testing.assert_close(outputs(), expected, atol=1e-4, rtol=1e-4)
 
 

@@ -1,4 +1,4 @@
-"""The ways to keep a batch's samples apart. Each module holds one backend."""
+"""Attention backends, which keep a batch's samples from attending to each other. Each module holds one."""
 
 from typing import Any
 
@@ -28,6 +28,7 @@ class Usage:
             self.events.append(event)
 
     def repairing(self, kind: str, message: str) -> None:
+        """Note a repair, to be announced if every layer goes on to use the metadata."""
         if not torch.compiler.is_compiling() and self._can_report:
             self.repairs[kind] = message
 

@@ -27,12 +27,12 @@ class DenseBackend(AttentionBackend):
         return self.attention_mask is None and (batch.jumps is not None or has_mrope_ids or bool(batch.media))
 
     def create_mask(self, build: Function, options: dict[str, Any], sliding: bool) -> Any:
-        guesses, position_ids = self._compare_with_unpatched(options), options.get("position_ids")
+        infers_boundaries, position_ids = self._compare_with_unpatched(options), options.get("position_ids")
         options = self._padding_only(options)
         if self.masks_are_unpatched and self.layout is None:
             options["position_ids"] = position_ids
-        elif self.batch.packed or (guesses and self.batch.unclear is not None):
-            options["and_mask_function"] = self._same_sample(guesses, options.get("and_mask_function"))
+        elif self.batch.packed or (infers_boundaries and self.batch.unclear is not None):
+            options["and_mask_function"] = self._same_sample(infers_boundaries, options.get("and_mask_function"))
         self._built_masks.append(mask := build(**options))
         return mask
 
@@ -49,16 +49,16 @@ class DenseBackend(AttentionBackend):
         return function(module, *args, **kwargs)
 
     def _compare_with_unpatched(self, options: dict[str, Any]) -> bool:
-        """Note what transformers would get wrong, and return whether it would guess boundaries from the positions."""
+        """Note what transformers would get wrong, and return whether it would infer boundaries from the positions."""
         batch, has_positions = self.batch, self.has_position_ids and options.get("position_ids") is not None
-        guesses = has_positions and self.attention_mask is None and releases.cache_of(options) is None
+        infers_boundaries = has_positions and self.attention_mask is None and releases.cache_of(options) is None
         if not batch.is_on_host:
-            return guesses
-        if guesses:
+            return infers_boundaries
+        if infers_boundaries:
             starts = batch.first_tokens()
             jumps = torch.zeros_like(starts) if batch.jumps is None else batch.jumps
             starts = starts if batch.unclear is None else starts | (jumps & batch.unclear)
-            # Where the caller gave no position ids, the M-RoPE ids of an image are what it would split at.
+            # Without the caller's position ids, transformers would take an image's M-RoPE ids for boundaries.
             splits_images = batch.positions is None and any((placed.blocks.sizes > 1).any() for placed in batch.media)
             if splits_images or (jumps & ~starts).any():
                 self.usage.repairing(
@@ -66,13 +66,14 @@ class DenseBackend(AttentionBackend):
                     "transformers would have cut a sample in two where its position ids have a gap or an image. Only "
                     "a restart begins a new sample, so it is kept whole.",
                 )
-                return guesses
+                return infers_boundaries
             self.masks_are_unpatched = torch.equal(jumps[:, 1:], starts[:, 1:])
         if batch.packed and not self.masks_are_unpatched:
             self.usage.repairing_packed_samples()
-        return guesses
+        return infers_boundaries
 
-    def _same_sample(self, guesses: bool, other_rule: Function | None) -> Callable[..., Tensor]:
+    def _same_sample(self, infers_boundaries: bool, other_rule: Function | None) -> Callable[..., Tensor]:
+        """A mask function that lets a query see only the keys of its own sample."""
         batch = self.batch
         (starts, sample), past, last = batch.sample_indices(), batch.past, batch.length - 1
         # Cached tokens belong to a row's first sample. A sample that starts above 0 sees them too, as in prefix tuning.
@@ -80,7 +81,7 @@ class DenseBackend(AttentionBackend):
         if (positions := batch.on_device(batch.positions)) is not None:
             first_positions = torch.zeros_like(positions).scatter_add(1, sample, positions * starts)
             sees_cache = sees_cache | (first_positions.gather(1, sample) > 0)
-        if guesses and batch.unclear is not None and batch.jumps is not None:
+        if infers_boundaries and batch.unclear is not None and batch.jumps is not None:
             sample = sample + batch.on_device(batch.jumps & batch.unclear).cumsum(1)
 
         def allowed(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:

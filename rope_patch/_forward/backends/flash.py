@@ -55,16 +55,18 @@ class FlashBackend(AttentionBackend):
     def _compare_with_unpatched(self, mask: Any, options: dict[str, Any]) -> None:
         """Transformers follows cu_seq_lens, or else the positions of a single row, and neither if there is padding."""
         has_boundaries = options.get("cu_seq_lens_q") is not None and options.get("max_length_q") is not None
-        has_mrope_ids, is_told = _has_mrope_ids(options), mask is None and has_boundaries
-        guesses = mask is None and not is_told and self.batch.rows == 1 and (has_mrope_ids or self.has_position_ids)
-        if guesses and has_mrope_ids:
+        has_mrope_ids, uses_boundaries = _has_mrope_ids(options), mask is None and has_boundaries
+        infers_boundaries = (
+            mask is None and not uses_boundaries and self.batch.rows == 1 and (has_mrope_ids or self.has_position_ids)
+        )
+        if infers_boundaries and has_mrope_ids:
             self.usage.repairing("flash attention", _MROPE_READ_AS_PACKING)
-        elif self.batch.packed and not is_told and not guesses:
+        elif self.batch.packed and not uses_boundaries and not infers_boundaries:
             self.usage.repairing_packed_samples()
 
 
 def hide_mrope_ids(function: Function, query: Tensor, mask: Any, options: dict[str, Any]) -> None:
-    """For calls without metadata: decode steps, and those in which the model computes its own position ids."""
+    """Keep flash attention from reading M-RoPE ids as packed samples, in calls without metadata (decode steps)."""
     if _has_mrope_ids(options) and is_unpatched(function):
         options["position_ids"] = None
         if len(query) == 1 and query.shape[2] > 1 and mask is None:
@@ -72,7 +74,7 @@ def hide_mrope_ids(function: Function, query: Tensor, mask: Any, options: dict[s
 
 
 def is_unpatched(function: Function) -> bool:
-    """Sequence parallelism replaces one of these with a function that gathers the position ids of every rank."""
+    """False if another library has replaced flash attention, for example with one that gathers every rank's ids."""
     inner = sys.modules["transformers.integrations.flash_attention"]._flash_attention_forward
     return code_origin.is_from_transformers(function) and code_origin.is_from_transformers(inner)
 

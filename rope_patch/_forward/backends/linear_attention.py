@@ -23,13 +23,13 @@ from rope_patch._patching.engine import engine
 # chunk, so a larger one would only cost precision.
 _FORGET_EVERYTHING = -30.0
 # The recurrence pads each row to whole chunks of 64 tokens, which would swamp much narrower rows.
-_LEAST_WIDTH = 256
-# Its memory grows with the padding too.
+_MIN_WIDTH = 256
+# Shorter rows may add this much padding at most, since the recurrence's memory grows with it.
 _MOST_GROWTH = 1.25
 
 
 class LinearAttentionBackend:
-    """The layers' kernels always get rows, also where the rest of the model runs on one flat row."""
+    """Runs the layers' kernels, which always get padded rows, even where the rest of the model runs on a flat row."""
 
     def __init__(self, model: Any, batch: Batch, layout: TokenLayout | None, usage: Usage) -> None:
         self.batch, self.layout, self.usage = batch, layout, usage
@@ -66,7 +66,7 @@ class LinearAttentionBackend:
         return holes
 
     def convolve(self, kernel: Function, x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Any:
-        """``x`` is ``[batch, channels, seq]``. A cache may have put earlier tokens in front of the batch's own."""
+        """Run the convolution on ``[batch, channels, seq]``. A cache may have put earlier tokens in front."""
         options["seq_idx"] = None
         self.usage.record("convolution")
         if self.layout is None:
@@ -87,19 +87,19 @@ class LinearAttentionBackend:
                 self.usage.record("kernel boundaries")
                 return kernel(x, weight, bias, **{**options, "seq_idx": sample.int()})
         # Each sample gets the zeros in front of it that it would have alone. All padding goes to one spare column.
-        reach = weight.shape[-1] - 1
-        width = x.shape[-1] + reach * (self._most_samples - 1) + 1
+        lookback = weight.shape[-1] - 1
+        width = x.shape[-1] + lookback * (self._most_samples - 1) + 1
         if self._mask is None:
-            columns = torch.arange(x.shape[-1], device=x.device) + reach * sample
+            columns = torch.arange(x.shape[-1], device=x.device) + lookback * sample
         else:
             mask = functional.pad(self._mask.to(x.device), (cached, 0), value=True)
-            columns = torch.where(mask, mask.cumsum(1) - 1 + reach * sample, width - 1)
+            columns = torch.where(mask, mask.cumsum(1) - 1 + lookback * sample, width - 1)
         rows, spread = torch.arange(x.shape[0], device=x.device)[:, None], x.new_zeros(x.shape[0], width, x.shape[1])
         spread[rows, columns] = x.mT
         return kernel(spread.mT, weight, bias, **options).mT[rows, columns].mT
 
     def recur(self, kernel: Function, *states: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
-        """`g` is the log of the forget gate, and `beta` the write strength."""
+        """Run the recurrence. `g` is the log of the forget gate, and `beta` is the write strength."""
         caller_marked_samples = [options.pop(name, None) is not None for name in ("cu_seqlens", "seq_idx")]
         batch, inputs = self.batch, [*states, g, beta]
         self.usage.record("recurrence")
@@ -119,8 +119,8 @@ class LinearAttentionBackend:
         is_eager = batch.is_on_host and not torch.compiler.is_compiling()
         may_rearrange = is_eager and not keeps_states and inputs[0].shape[1] == batch.length
         bound = releases.bound_kernel(kernel, inputs[0].device) if may_rearrange else None
-        is_told = bound is not None and releases.takes(bound, "cu_seqlens")
-        if is_told:
+        takes_cu_seqlens = bound is not None and releases.takes(bound, "cu_seqlens")
+        if takes_cu_seqlens:
             cu_seqlens = self._cu_seqlens.to(inputs[0].device)
             output, state = run([tensor.flatten(0, 1)[None] for tensor in inputs], cu_seqlens=cu_seqlens)
             output, state = output[0].unflatten(0, inputs[0].shape[:2]), None if state is None else state[-1:]
@@ -131,7 +131,7 @@ class LinearAttentionBackend:
             output, state = short.scatter(output), None if state is None else state[last : last + 1]
         else:
             output, state = run(self._restart_samples(inputs))
-        kernels_suffice = is_told and "kernel boundaries" in self.usage.events and all(caller_marked_samples)
+        kernels_suffice = takes_cu_seqlens and "kernel boundaries" in self.usage.events and all(caller_marked_samples)
         if not (kernels_suffice and batch.rows == 1 and batch.attention_mask is None):
             self.usage.repairing(
                 "packed linear attention",
@@ -164,17 +164,17 @@ class LinearAttentionBackend:
 def _from_right_padded_rows(flat: TokenLayout, mask: Tensor) -> TokenLayout:
     """The same flat row, scattered to rows that start with their first token. What follows a sample needs no mask."""
     rows, width = len(mask), int(mask.sum(1).max())
-    places = (mask.cumsum(1) - 1 + width * torch.arange(rows, device="cpu")[:, None]).flatten()
-    scatter_indices = places.new_full((rows * width,), -1)
-    scatter_indices[places[mask.flatten()]] = flat.scatter_indices[mask.flatten()]
-    return TokenLayout(replace(flat.batch, length=width), places[flat.gather_indices], None, scatter_indices)
+    slots = (mask.cumsum(1) - 1 + width * torch.arange(rows, device="cpu")[:, None]).flatten()
+    scatter_indices = slots.new_full((rows * width,), -1)
+    scatter_indices[slots[mask.flatten()]] = flat.scatter_indices[mask.flatten()]
+    return TokenLayout(replace(flat.batch, length=width), slots[flat.gather_indices], None, scatter_indices)
 
 
 def into_shorter_rows(batch: Batch) -> TokenLayout | None:
     """Spread whole samples over more and shorter rows, since PyTorch's recurrence loops over the chunks of a row."""
     segments = batch.segments_with_padding()
     lengths, total = segments.cu_seqlens.diff().numpy(), batch.rows * batch.length
-    count = -(-total // max(segments.max_seqlen, _LEAST_WIDTH))
+    count = -(-total // max(segments.max_seqlen, _MIN_WIDTH))
     while count > batch.rows:
         loads, row_of = [(0, row) for row in range(count)], np.empty_like(lengths)
         for segment in np.argsort(-lengths, kind="stable").tolist():
@@ -206,10 +206,10 @@ def _skip_padding(attention_mask: Tensor, inputs: list[Tensor]) -> list[Tensor]:
 
 def _masked_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, sample: Tensor, activation: str | None) -> Any:
     """The same convolution in shapes that do not depend on the number of samples, for a compiler to fuse."""
-    reach, length = weight.shape[-1] - 1, x.shape[-1]
-    earlier, earlier_sample = functional.pad(x.float(), (reach, 0)), functional.pad(sample, (reach, 0))
+    lookback, length = weight.shape[-1] - 1, x.shape[-1]
+    earlier, earlier_sample = functional.pad(x.float(), (lookback, 0)), functional.pad(sample, (lookback, 0))
     total: Any = 0 if bias is None else bias[:, None]
-    for tap in range(reach + 1):
+    for tap in range(lookback + 1):
         same = earlier_sample[:, None, tap : tap + length] == sample[:, None]
         total = total + weight[:, tap, None] * earlier[..., tap : tap + length] * same
     if activation is not None:

@@ -15,7 +15,8 @@ from rope_patch._patching import Function
 from rope_patch._reporting import notices
 
 # Up to this many tokens, padding costs less than a second call does.
-_SMALL = 4096
+_FEW_TOKENS = 4096
+# A single call may pad the batch to at most this many times its tokens.
 _MOST_GROWTH = 16
 
 
@@ -25,31 +26,31 @@ class UnpackedBackend:
         assert segments is not None
         self.batch, self._segments, self.lengths = batch, segments, segments.cu_seqlens.diff().long()
         self.tokens, self.padded_tokens = int(segments.cu_seqlens[-1]), len(self.lengths) * segments.max_seqlen
-        self.fits_one_call = self.padded_tokens <= _MOST_GROWTH * max(self.tokens, _SMALL)
+        self.fits_one_call = self.padded_tokens <= _MOST_GROWTH * max(self.tokens, _FEW_TOKENS)
 
     def run(self, forward: Function, arguments: Arguments, group_by_length: bool = False) -> Any:
-        """Call `forward` on the unpacked rows: once, or for each group of rows that is at most half padding."""
+        """Call `forward` on the unpacked rows: all at once, or in groups of similar length, to save padding."""
         groups = self.lengths.double().log2().ceil() * group_by_length
         layouts, outputs = [self._layout(groups == group) for group in groups.unique()], []
         for layout in layouts:
             mask = self.batch.on_device(layout.attention_mask).long()
-            mask = mask if has_plain_mask(arguments) else self._cut_mask(arguments["attention_mask"], layout)
+            mask = mask if has_plain_mask(arguments) else self._mask_within_samples(arguments["attention_mask"], layout)
             lengths = context.current().sample_lengths
             with context.updated(sample_lengths=None if lengths is None else lengths.flatten()[layout.gather_indices]):
                 outputs.append(forward(**layout.gather_arguments(arguments), attention_mask=mask))
         return scatter_outputs(outputs, layouts)
 
-    def _layout(self, chosen: Tensor) -> TokenLayout:
-        first, lengths = self._segments.cu_seqlens[:-1, None].long()[chosen], self.lengths[chosen, None]
+    def _layout(self, samples: Tensor) -> TokenLayout:
+        first, lengths = self._segments.cu_seqlens[:-1, None].long()[samples], self.lengths[samples, None]
         columns = torch.arange(int(lengths.max()), device="cpu")
         indices = first + columns.minimum(lengths - 1)  # The padding repeats a row's last token.
         indices = indices if self._segments.indices is None else self._segments.indices[indices]
         return TokenLayout(self.batch, indices, columns < lengths)
 
-    def _cut_mask(self, mask: Any, layout: TokenLayout) -> Any:
+    def _mask_within_samples(self, mask: Any, layout: TokenLayout) -> Any:
         """The part of a 4-D mask, or of each mask in a dict, that lies within each sample."""
         if not isinstance(mask, Tensor):
-            return mask and {kind: self._cut_mask(value, layout) for kind, value in mask.items()}
+            return mask and {kind: self._mask_within_samples(value, layout) for kind, value in mask.items()}
         assert layout.attention_mask is not None
         indices, is_token = layout.gather_indices.to(mask.device), layout.attention_mask.to(mask.device)
         if mask.ndim == 2:
@@ -69,8 +70,11 @@ def run_unpacked(model: Any, forward: Function, arguments: Arguments, batch: Bat
             "apart behind a cache or a tuned prefix. Pass one sample to a row."
         )
     if arguments.get("output_attentions"):
-        raise RopePatchError(f"{name} runs each packed sample apart, so it has no attentions for the row. Unpack it.")
-    is_uneven = backend.padded_tokens > max(2 * backend.tokens, _SMALL)
+        raise RopePatchError(
+            f"{name} runs each packed sample in a row of its own, so it has no attentions for the packed row. Turn "
+            "output_attentions off, or pass one sample to a row."
+        )
+    is_uneven = backend.padded_tokens > max(2 * backend.tokens, _FEW_TOKENS)
     # A loss cannot be joined from several calls, and other ranks would not make the same number of them.
     in_groups = is_uneven and arguments.get("labels") is None and not distributed.ranks_run_in_step(model)
     if not (in_groups or backend.fits_one_call):

@@ -32,7 +32,7 @@ class VarlenMask:
 
 
 class VarlenBackend(DenseBackend):
-    """Layers whose mask the kernel cannot express get a dense one."""
+    """Runs attention on the varlen kernel. Layers whose mask the kernel cannot express get a dense one instead."""
 
     def __init__(
         self, batch: Batch, arguments: Arguments, flat: FlatBatch | None, usage: Usage, samples: VarlenMetadata,
@@ -58,8 +58,8 @@ class VarlenBackend(DenseBackend):
         # A sliding window counts columns, which are the same as tokens only where there are no holes.
         if holes or keeps_padding or not layers or (mask is not None and not mask.any()):
             return None
-        of_model = _model_limit(model, arguments, layers, flat)
-        limits = [of_model or layer_limit(layer) for layer in layers]
+        model_limit = _model_limit(model, arguments, layers, flat)
+        limits = [model_limit or layer_limit(layer) for layer in layers]
         for limit in dict.fromkeys(filter(None, limits)) if batch.is_on_host else ():
             ledger.note(f"sdpa is kept {limit}")
         if any(limits):
@@ -110,6 +110,7 @@ def _head_dim(layer: Any) -> int:
 
 
 def _model_limit(model: Any, arguments: Arguments, layers: list[Any], flat: FlatBatch | None) -> str | None:
+    """Why the kernel cannot run any layer in this call, if it cannot. It completes "sdpa is kept"."""
     tokens = tokens_of(arguments)
     if limit := _varlen.hardware_obstacle(tokens.device, tokens.dtype if tokens.is_floating_point() else model.dtype):
         return limit

@@ -34,13 +34,16 @@ class BatchPositions:
 
 
 def is_left_to_us(model: Any) -> bool:
-    """False where a subclass or a wrapper has its own idea of positions, which is then left to apply."""
+    """Whether the plugin computes this model's position ids. It does not if other code overrides that method."""
     if torch.compiler.is_compiling():
         own = [] if is_ours(type(model).get_rope_index) else ["get_rope_index"]
     else:
         own = [name for name in POSITION_METHODS if not code_origin.is_untouched(getattr(type(model), name, None))]
     if own := own + [name for name in POSITION_METHODS if name in vars(model)]:
-        notices.say_once("own_rope_index", f"{type(model).__name__} has its own {own[0]}, which is left in charge.")
+        notices.say_once(
+            "own_rope_index",
+            f"{type(model).__name__} has its own {own[0]}, so rope_patch leaves its position ids alone.",
+        )
     return not own
 
 
@@ -53,7 +56,7 @@ def read(model: Any, rules: RopeIndexRules, arguments: Arguments, media: bool = 
         return record.read(arguments, past)
     scheme, ids = rules.spec.scheme(model.config), None
     if arguments.get("input_ids") is None:
-        # Upstream knows the vision tokens by their embeddings. All others get the id -1.
+        # Like transformers, recognise the vision tokens by their embeddings. All others get the id -1.
         embeddings, special = arguments["inputs_embeds"], scheme.special_tokens()
         ids = torch.full(embeddings.shape[:2], -1, device=embeddings.device)
         for token, vector in zip(special, _embeddings_of(special, model, embeddings.device), strict=True):
@@ -85,13 +88,13 @@ def compute(
         positions, added = media_positions(batch, scheme, rope_delta, rules.pad, given)
     else:
         positions = text_positions(batch, rope_delta, rules.pad, skip_padding, given)
-        # The later releases' forward also takes the deltas up for embeddings that continue no cache.
+        # In later releases, the unpatched forward also adds stored RoPE deltas to embeddings that have no cache.
         in_forward = rules.computes_positions_apart and not for_generate
         takes_deltas = recalled is not None or (in_forward and arguments.get("input_ids") is None)
         if takes_deltas and given is None and not torch.compiler.is_compiling():
             # Given a mask, it computes position ids for every column of it, the cached ones too.
-            trips = recalled is not None and in_forward and arguments.get("attention_mask") is not None
-            rope_deltas.count_if_stale(model, own_cache, batch, trips)
+            would_crash = recalled is not None and in_forward and arguments.get("attention_mask") is not None
+            rope_deltas.count_if_stale(model, own_cache, batch, would_crash)
     published = batch.is_on_host and (bool(batch.media) or (skip_padding and given is None))
     if published:
         rope_deltas.publish(model, rules, batch, positions, added)
@@ -112,12 +115,15 @@ def _count_repairs(rules: RopeIndexRules, scheme: Scheme, arguments: Arguments, 
     else:
         count_rope_index_faults(rules, scheme, arguments, batch)
         return
-    notices.repaired("flat_positions", f"with {cause}, images would get the position ids of text. They get M-RoPE.")
+    notices.repaired(
+        "flat_positions", f"with {cause}, images would get the position ids of text. They now get M-RoPE position ids."
+    )
     if batch.unclear is not None:
         notices.say_once(
             "unclear_images",
-            "some position ids fall inside a row with images. Each image is taken to shift all the tokens after it, "
-            "which is right for a shared prefix and wrong for images in separate branches: give those 4-row ids.",
+            "the position ids decrease within a row that has images. rope_patch assumes that each image shifts all "
+            "later tokens, which is right for a shared prefix. If the images are in separate branches, pass "
+            "position_ids of shape [4, batch, seq].",
         )
 
 
@@ -125,11 +131,11 @@ def count_rope_index_faults(rules: RopeIndexRules, scheme: Scheme, arguments: Ar
     """Count the ways in which the unpatched `get_rope_index` would have failed on this batch."""
     assert batch.tokens is not None
     if scheme.audio is not None:
-        told = bool(arguments.get("use_audio_in_video"))
-        if any(((item.interleaved() > 0) != told).any() for item in batch.media if item.blocks.modality is VIDEO):
+        use_audio = bool(arguments.get("use_audio_in_video"))
+        if any(((item.interleaved() > 0) != use_audio).any() for item in batch.media if item.blocks.modality is VIDEO):
             notices.repaired(
                 "audio_in_video",
-                f"use_audio_in_video={told} did not fit every video, so the ids say which ones have a soundtrack.",
+                f"use_audio_in_video={use_audio} did not fit every video, so the ids say which ones have a soundtrack.",
             )
         return
     if rules.reads_types and not all(types_agree(batch.tokens, placed) for placed in batch.media):
@@ -140,7 +146,7 @@ def count_rope_index_faults(rules: RopeIndexRules, scheme: Scheme, arguments: Ar
     for blocks in (placed.blocks for placed in batch.media):
         if not len(blocks.sizes) or (blocks.modality is IMAGE and scheme.tokens_per_second == 1):
             continue
-        # One item stands for all. Any image will do; of the videos, the longest shows a fault best.
+        # Test transformers on one item: any image, or the longest video, which shows a wrong time step best.
         grid, seconds = (1, 2, 2), 1.0
         if blocks.modality is not IMAGE:
             item = blocks.grids[:, 0].argmax()

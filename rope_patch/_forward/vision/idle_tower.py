@@ -17,7 +17,7 @@ _TOWERS = {MODALITIES: ("visual", "projector"), (AUDIO,): ("audio_tower",)}
 
 
 def tower_is_shared(model: Any) -> bool:
-    """Whether other ranks wait for a tower of this one. Costs next to nothing where they do not."""
+    """Whether other ranks would wait for this rank to run a tower, to gather its weights or reduce its gradients."""
     ddp = DistributedDataParallel._active_ddp_module
     if not (distributed.is_sharded(model.visual) or (ddp is not None and not ddp.find_unused_parameters)):
         return False
@@ -28,16 +28,18 @@ def missing_passes(
     model: Any, spec: MediaSpec, arguments: dict[str, Any], device: torch.device, modalities: Collection[Modality]
 ) -> dict[Modality, dict[str, Any]]:
     """Blank inputs for each pass of a tower that this rank must add. With sharded weights, every rank must call."""
-    towers = [taken for taken, parts in _TOWERS.items() if taken[0] in modalities and hasattr(model, parts[0])]
-    absent = [[modality for modality in taken if arguments.get(modality.pixels) is None] for taken in towers]
+    towers = [inputs for inputs, parts in _TOWERS.items() if inputs[0] in modalities and hasattr(model, parts[0])]
+    absent = [[modality for modality in inputs if arguments.get(modality.pixels) is None] for inputs in towers]
     if _is_sharded(model):
-        passes = _most_passes(model, [len(taken) - len(own) for taken, own in zip(towers, absent, strict=True)], device)
+        passes = _most_passes(
+            model, [len(inputs) - len(own) for inputs, own in zip(towers, absent, strict=True)], device
+        )
     else:
-        passes = [int(_is_trained(model, _TOWERS[taken])) for taken in towers]
+        passes = [int(_is_trained(model, _TOWERS[inputs])) for inputs in towers]
     missing = [
         modality
-        for taken, own, needed in zip(towers, absent, passes, strict=True)
-        for modality in own[: max(needed - len(taken) + len(own), 0)]
+        for inputs, own, needed in zip(towers, absent, passes, strict=True)
+        for modality in own[: max(needed - len(inputs) + len(own), 0)]
         # A caller who brings the vision tower's output runs that tower itself.
         if modality is AUDIO or not arguments.get(ENCODED)
     ]
@@ -61,7 +63,7 @@ def _is_sharded(model: Any) -> bool:
 
 
 def _most_passes(model: Any, own: list[int], device: torch.device) -> list[int]:
-    """Asking spares a text-only run the tower, and leaves its gradients None as without the plugin."""
+    """The most passes that any rank needs. If none has media, the tower is skipped and its gradients stay None."""
     mesh = next((weight.device_mesh for weight in model.parameters() if hasattr(weight, "device_mesh")), None)
     passes = torch.tensor(own, device=device)
     for group in [None] if mesh is None else mesh.get_all_groups():

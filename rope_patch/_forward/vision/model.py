@@ -29,42 +29,47 @@ from rope_patch._reporting import notices
 def wrap_forward(rules: RopeIndexRules, original: Function) -> Function:
     bind = argument_binder(original, "input_ids", "inputs_embeds", "position_ids", "pixel_values", "image_grid_thw")
     # These sync to the host, as transformers does wherever there are images.
-    with_media, prepare, finish = map(torch.compiler.disable, (batch_positions.compute, _prepare_tower, _finish))
+    with_media, prepare, remember = map(
+        torch.compiler.disable, (batch_positions.compute, _prepare_tower, _remember_positions)
+    )
 
     def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         arguments = bind(args, kwargs)
-        tokens, given, explicit = tokens_of(arguments), arguments.get("position_ids"), has_mrope_ids(arguments)
+        tokens, given, is_mrope_given = tokens_of(arguments), arguments.get("position_ids"), has_mrope_ids(arguments)
         if tokens is None or _under_other_tracer(tokens, arguments) or tokens.shape[1] == 0:
             return original(model, *args, **kwargs)
         if third_party.is_continuous_batching(model, arguments):
             return original(model, *args, **kwargs)
-        emptied = drop_empty(arguments)
+        empty_modalities = drop_empty(arguments)
         features, traced = has_features(arguments), is_traced(tokens)
         # While decoding, the grids are left over from the prompt.
-        has_media = features or (not explicit and has_grids(arguments) and tokens.shape[1] > 1)
-        decoding = explicit and not features and tokens.shape[1] == 1
-        has_media = (has_media and not (explicit and traced)) or (bool(emptied) and not decoding)
+        has_media = features or (not is_mrope_given and has_grids(arguments) and tokens.shape[1] > 1)
+        decoding = is_mrope_given and not features and tokens.shape[1] == 1
+        has_media = (has_media and not (is_mrope_given and traced)) or (bool(empty_modalities) and not decoding)
         if decoding or not batch_positions.is_left_to_us(model):
             return original(model, **arguments)
         if not ((has_media and given is None) or record.shapes_fit(arguments)):
             return original(model, **arguments)
 
         compute = with_media if has_media else batch_positions.compute
-        computed = compute(model, rules, _with_empty(arguments, emptied), has_media)
-        if emptied:
-            notices.repaired("no_images", "a batch had pixel tensors of no image or no video at all. It runs without.")
+        computed = compute(model, rules, _with_empty(arguments, empty_modalities), has_media)
+        if empty_modalities:
+            notices.repaired(
+                "no_images",
+                "a batch had empty pixel tensors, on which the vision tower would fail. It runs without them.",
+            )
         batch = computed.batch
         # Plain text keeps the caller's own 2-D ids, which each family reads in its own way.
-        if not explicit and (given is None or batch.media or computed.rope_delta is not None):
+        if not is_mrope_given and (given is None or batch.media or computed.rope_delta is not None):
             # Only the caller's ids can say where packed samples start, so only then is there a row of text positions.
             arguments["position_ids"] = computed.positions[1:] if given is None else computed.positions
-        # The grids are noted before a blank image may take the place of a missing one.
+        # Note the grids first, since `prepare` may add a blank image to keep the ranks in step.
         grids = [(arguments.get(modality.grids), on_host) for modality, on_host in (batch.grids or {}).items()]
         runner = prepare(model, rules, arguments, batch) if has_media or _ranks_wait_for_tower(model) else model
         if traced or not batch.is_on_host:
             output = original(runner, **arguments)
         else:
-            approval = _approval(model, arguments, batch)
+            approval = _approved_savings(model, arguments, batch)
             first_copies = find_duplicates(arguments, batch) if SHARED_PREFIXES in approval.get("savings", ()) else {}
             media = MediaBatch(
                 batch, arguments.get("attention_mask"), arguments.get("position_ids"), grids, first_copies
@@ -74,13 +79,13 @@ def wrap_forward(rules: RopeIndexRules, original: Function) -> Function:
             with context.updated(media=media, **approval):
                 output = original(runner, **arguments)
         if batch.is_on_host:
-            finish(model, output, computed)
+            remember(model, output, computed)
         return output
 
     return forward
 
 
-def _approval(model: Any, arguments: dict[str, Any], batch: Batch) -> dict[str, Any]:
+def _approved_savings(model: Any, arguments: dict[str, Any], batch: Batch) -> dict[str, Any]:
     """The tower runs before the text model, so the allowlist is asked here already."""
     if not (batch.comparable and batch.media and savings.are_requested(arguments)):
         return {}
@@ -89,13 +94,16 @@ def _approval(model: Any, arguments: dict[str, Any], batch: Batch) -> dict[str, 
 
 def _under_other_tracer(tokens: Tensor, arguments: dict[str, Any]) -> bool:
     if (traced := under_other_tracer(tokens)) and has_features(arguments) and not has_mrope_ids(arguments):
-        notices.say_once("tracer", "under this tracer, the positions of images are transformers' own and unchecked.")
+        notices.say_once(
+            "tracer",
+            "under this tracer, rope_patch cannot read the batch, so images get transformers' own position ids.",
+        )
     return traced
 
 
-def _with_empty(arguments: dict[str, Any], emptied: list[Modality]) -> dict[str, Any]:
-    """Empty pixel tensors are fine for rows of text, but not for rows whose images went to another micro-batch."""
-    keys = [key for modality in emptied for key in (modality.pixels, modality.grids)]
+def _with_empty(arguments: dict[str, Any], empty_modalities: list[Modality]) -> dict[str, Any]:
+    """Put the empty tensors back for the check, which refuses rows whose images went to another micro-batch."""
+    keys = [key for modality in empty_modalities for key in (modality.pixels, modality.grids)]
     return {**arguments, **{key: torch.empty(0, 3, device="cpu") for key in keys}}
 
 
@@ -106,19 +114,20 @@ def _ranks_wait_for_tower(model: Any) -> bool:
 def _prepare_tower(model: Any, rules: RopeIndexRules, arguments: dict[str, Any], batch: Batch) -> Any:
     """The model, or a shallow copy of it that knows which placeholders take the tower's features."""
     filled = {item.blocks.modality: item for item in batch.media if has_features(arguments, item.blocks.modality)}
-    if unclear := [modality for modality, placed in filled.items() if placed.as_text]:
+    if ambiguous := [modality for modality, placed in filled.items() if placed.as_text]:
         notices.repaired(
             "stray_placeholders",
-            "a batch had placeholders that belong to no image, video or audio, as a policy may write. They are text.",
+            "a batch had placeholder tokens that belong to no image, video or audio, as when a policy generates one. "
+            "They are treated as text.",
         )
     if rules.spec.video_marker_keys and any(placed.blocks.modality is VIDEO for placed in batch.media):
-        unclear = list(filled)
+        ambiguous = list(filled)
         if len(filled) > 1:
             notices.repaired(
                 "images_and_videos",
                 "a batch had both images and videos, which share a placeholder. The video markers tell them apart.",
             )
-    slots = {modality: batch.on_device(torch.from_numpy(filled[modality].slots)) for modality in unclear}
+    slots = {modality: batch.on_device(torch.from_numpy(filled[modality].slots)) for modality in ambiguous}
     if _ranks_wait_for_tower(model) and not (batch.length == 1 and releases.cache_of(arguments) is not None):
         for modality, blank in idle_tower.missing_passes(
             model, rules.spec, arguments, batch.device, ALL_MODALITIES
@@ -132,7 +141,7 @@ def _prepare_tower(model: Any, rules: RopeIndexRules, arguments: dict[str, Any],
 def _placeholder_masks(
     model: Any, slots: dict[Modality, Tensor], input_ids: Any, inputs_embeds: Tensor, *_: Any, **__: Any
 ) -> tuple[Tensor, ...]:
-    # Asked without the features, upstream counts nothing. They were counted before the tower ran.
+    # Without the features, transformers skips its count check. The plugin made that check before the tower ran.
     return tuple(
         slots[modality].to(mask.device)[..., None].expand_as(mask) if modality in slots else mask
         for modality, mask in zip(
@@ -141,7 +150,8 @@ def _placeholder_masks(
     )
 
 
-def _finish(model: Any, output: Any, computed: BatchPositions) -> None:
+def _remember_positions(model: Any, output: Any, computed: BatchPositions) -> None:
+    """Keep this call's positions on its cache, for the calls that continue it."""
     if (filled := releases.cache_of(output)) is None:
         return
     batch = computed.batch

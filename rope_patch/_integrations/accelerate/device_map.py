@@ -10,7 +10,7 @@ from typing import Any
 from rope_patch._models import Family
 from rope_patch._patching import Ledger
 
-_KEPT = "_old_forward"
+_OLD_FORWARD = "_old_forward"
 
 
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
@@ -20,22 +20,25 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
 
 
 def reach_hooked(module_class: type, ledger: Ledger) -> None:
-    ledger.replace(module_class, _KEPT, property(_current, _keep, _forget))
+    """Make `_old_forward` a property that returns the class's current forward, unless other code has set its own."""
+    ledger.replace(module_class, _OLD_FORWARD, property(_get, _set, _delete))
 
 
-def _current(layer: Any) -> Any:
-    if _KEPT not in vars(layer):
-        raise AttributeError(_KEPT)
-    kept, forward = vars(layer)[_KEPT], type(layer).forward
+def _get(layer: Any) -> Any:
+    if _OLD_FORWARD not in vars(layer):
+        raise AttributeError(_OLD_FORWARD)
+    stored, forward = vars(layer)[_OLD_FORWARD], type(layer).forward
     is_own = (
-        inspect.ismethod(kept) and kept.__self__ is layer and inspect.unwrap(kept.__func__) is inspect.unwrap(forward)
+        inspect.ismethod(stored)
+        and stored.__self__ is layer
+        and inspect.unwrap(stored.__func__) is inspect.unwrap(forward)
     )
-    return MethodType(forward, layer) if is_own else kept
+    return MethodType(forward, layer) if is_own else stored
 
 
-def _keep(layer: Any, forward: Any) -> None:
-    vars(layer)[_KEPT] = forward
+def _set(layer: Any, forward: Any) -> None:
+    vars(layer)[_OLD_FORWARD] = forward
 
 
-def _forget(layer: Any) -> None:
-    vars(layer).pop(_KEPT, None)
+def _delete(layer: Any) -> None:
+    vars(layer).pop(_OLD_FORWARD, None)

@@ -35,9 +35,11 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     forward.must_pass_kwargs_to("layer")
     builders = {name for name in forward.names if re.fullmatch(r"(create|_update|_prepare)_\w*mask\w*", name)}
     # These get the plain padding mask. If attention follows one of them, it records nothing, and the batch is unpacked.
-    others = {name: module for name in builders if name == releases.RECURRENT_MASK_FUNCTION or "bidirectional" in name}
-    others[releases.RECURRENT_MASK_METHOD] = forward.owner
-    if unknown := builders.difference(_CAUSAL_BUILDERS, others):
+    padding_builders = {
+        name: module for name in builders if name == releases.RECURRENT_MASK_FUNCTION or "bidirectional" in name
+    }
+    padding_builders[releases.RECURRENT_MASK_METHOD] = forward.owner
+    if unknown := builders.difference(_CAUSAL_BUILDERS, padding_builders):
         raise Unsupported(f"{forward.label} builds a mask with {', '.join(sorted(unknown))}")
     forward.must_only_pass_on("attention_mask", *builders, "layer", "mask_function")
     if not hasattr(sys.modules["transformers.masking_utils"], "TransformGetItemToIndex"):
@@ -47,8 +49,8 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
         if not {"and_mask_function", "kwargs"}.intersection(inspect.signature(require(module, name)).parameters):
             raise UpstreamChanged(f"{name} no longer takes and_mask_function")
         ledger.wrap(module, name, functools.partial(_causal_mask_builder, sliding=_CAUSAL_BUILDERS[name]))
-    for name in builders.intersection(others):
-        ledger.wrap(others[name], name, _padding_mask_builder)
+    for name in builders.intersection(padding_builders):
+        ledger.wrap(padding_builders[name], name, _padding_mask_builder)
     table = require(module, TABLE)
     ledger.replace(module, TABLE, _Table(table))
     if not releases.looks_up_eager(table):

@@ -26,7 +26,7 @@ def test_two_ranks():
 
 @on_a_cpu
 def test_four_ranks():
-    run(4, *ON_ANY_RANKS)
+    run(4, *ON_ANY_RANKS, "trainer")
 
 
 @pytest.mark.gpu

@@ -29,6 +29,8 @@ from tests.support.process import ROOT
 
 # With four ranks, Ulysses has to replicate the two key heads.
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
+# As in the config file. Four ranks make two groups, each with batches of its own.
+SP_SIZE = 2
 EXAMPLE = ROOT / "examples" / "sequence_parallel"
 
 
@@ -66,7 +68,7 @@ def as_launched(*options):
 def one_step(folder):
     """Plain SGD at a rate of 1, so that the update is the gradient. Each rank loads one batch of the step."""
     return {
-        "output_dir": folder, "max_steps": 1, "gradient_accumulation_steps": dist.get_world_size(), "optim": "sgd",
+        "output_dir": folder, "max_steps": 1, "gradient_accumulation_steps": SP_SIZE, "optim": "sgd",
         "learning_rate": 1.0, "max_grad_norm": 0.0, "bf16": False, "report_to": "none", "save_strategy": "no",
         "disable_tqdm": True,
     }  # fmt: skip
@@ -121,7 +123,7 @@ def sft_on_text():
         parts = {"train_dataset": dataset, "processing_class": tiny_processor("qwen3")}
         model = get_peft_model(tiny_model("qwen3", **HEADS), lora)
         assert_trains_as_one_process(model, partial(SFTTrainer, args=settings, **parts))
-        assert rope_patch.status().repairs["ulysses_mask"] == dist.get_world_size()
+        assert rope_patch.status().repairs["ulysses_mask"] == SP_SIZE
 
 
 def sft_on_images():
