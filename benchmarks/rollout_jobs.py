@@ -213,13 +213,12 @@ def text_calls(run: Run) -> dict[str, Any]:
             lambda: model.generate_batch(ids.tolist(), config, continuous_batching_config=batching, progress_bar=False)
         )
 
-    # Compiling takes minutes of one core, so those two calls are timed while the other processes warm up.
-    compiles = "cache_implementation" in options
-    times = [call(length) for length in (200, 270)] if compiles else []
+    # The first two lengths each take minutes of one core to compile, so that is timed while the others warm up.
+    first = call(200) + call(235) if "cache_implementation" in options else None
     run.wait_for_turn()
-    times += [call(length) for length in (200, 270, 340, 410, 480)[len(times) :]]
+    first, times = first or call(200), [call(length) for length in (270, 340, 410)]
     print(run.contender, "calls in ms:", [round(value) for value in times])
-    return {"peers": {"First call": times[0], "Second call": times[1], "Later calls": summarise(times[2:])}}
+    return {"peers": {"Warm-up": first, "A later call": summarise(times)}}
 
 
 def reward_curves(run: Run) -> dict[str, Any]:

@@ -94,6 +94,7 @@ def serve(family: str, plugin: bool) -> None:
         steps = {name: training_step(model, family, *sizes) for name, sizes in WORK.items()}
         for step in [*steps.values()] * 2:
             step()
+        torch.cuda.empty_cache()
         print("ready", file=answers)
         for line in sys.stdin:
             torch.cuda.synchronize()
@@ -141,7 +142,9 @@ def main() -> None:
     for case, workers in groups.items():
         path, _, family = case.rpartition(":")
         for work in WORK:
-            rounds = [[float(ask(worker, work)) for worker in workers.values()] for _ in range(arguments.rounds)]
+            rounds = [[float(ask(worker, work)) for worker in workers.values()] for _ in range(arguments.rounds + 1)][
+                1:
+            ]
             figures = dict(zip(workers, map(summarise, zip(*rounds, strict=True)), strict=True))
             results.add(f"{Path(path.split(os.pathsep)[0]).name}, {family}, {work}", figures)
     for workers in groups.values():
