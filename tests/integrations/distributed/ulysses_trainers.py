@@ -70,7 +70,7 @@ def one_step(folder):
     return {
         "output_dir": folder, "max_steps": 1, "gradient_accumulation_steps": SP_SIZE, "optim": "sgd",
         "learning_rate": 1.0, "max_grad_norm": 0.0, "bf16": False, "report_to": "none", "save_strategy": "no",
-        "disable_tqdm": True,
+        "disable_tqdm": True, "logging_steps": 1,  # Only a logged loss is averaged over all ranks.
     }  # fmt: skip
 
 
@@ -97,7 +97,8 @@ def assert_trains_as_one_process(model, build_trainer):
 def trainer():
     """transformers' own Trainer and padding-free collator, with gradient checkpointing."""
     rows = [{"input_ids": list(range(index, index + 6))} for index in range(8)]
-    with as_launched("--mixed_precision=no") as folder:
+    groups = f"--parallelism_config_dp_replicate_size={dist.get_world_size() // SP_SIZE}"
+    with as_launched("--mixed_precision=no", groups) as folder:
         rope_patch.apply(strict=True)
         settings = transformers.TrainingArguments(
             **one_step(folder), per_device_train_batch_size=2, gradient_checkpointing=True
