@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from rope_patch._check import check
     from rope_patch._turns import expand_turns
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "RopePatchCallback",
     "RopePatchError",
