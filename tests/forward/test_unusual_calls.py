@@ -194,7 +194,7 @@ def test_a_layer_that_does_not_rotate_keeps_its_norms(use_cache, triton_backend,
     rope_patch.apply(strict=True)
     for _ in range(2):
         assert_same(together(model, batch, use_cache=use_cache), expected)
-    assert "does not rotate" in entry("qk_norm_rope", "qwen3").detail
+    assert "does not apply RoPE" in entry("qk_norm_rope", "qwen3").detail
 
 
 def test_a_pipeline_stage_does_not_wait_for_the_layers_of_other_ranks():

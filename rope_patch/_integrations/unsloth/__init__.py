@@ -1,4 +1,4 @@
-"""Patches to Unsloth, and how the patches to transformers get out of its way."""
+"""The table of patches to Unsloth, and the steps of `apply(model)` for its models."""
 
 from collections.abc import Collection, Iterator
 from functools import partial
@@ -15,7 +15,7 @@ from rope_patch._patching import Patch
 
 __all__ = ["adapt", "correct_scaling", "patches", "prepare"]
 
-# The families for which FastLanguageModel has layers of its own. Every other one goes through its compiler.
+# The families whose layers FastLanguageModel rewrites by hand. All others go through Unsloth's code generator.
 _FAST = ("llama", "mistral", "qwen2", "qwen3")
 
 
@@ -31,7 +31,7 @@ def patches(families: Collection[Family]) -> Iterator[Patch]:
         if family.name not in _FAST:
             continue
         installers: dict[str, Any] = {"unsloth_rotary_table": partial(fast_models.install_family, family)}
-        if family.name != "mistral":  # its attention has always read the positions
+        if family.name != "mistral":  # its attention has always used position_ids
             installers["unsloth_positions"] = partial(positions.install, family)
         installers["unsloth_rows"] = partial(rows.install, family)
         if family.name in ("mistral", "qwen3"):
@@ -50,7 +50,8 @@ def correct_scaling(model: torch.nn.Module, *, yarn: bool) -> None:
                 loading.correct_scaling(decoder.config, keep_stretch=not yarn)
         elif yarn:
             raise RopePatchError(
-                "scaling= reaches an Unsloth model through 'unsloth_rotary_table', which is not active."
+                "On an Unsloth model, scaling= needs the patch 'unsloth_rotary_table', which is not active. "
+                "rope_patch.status().details() says why."
             )
 
 

@@ -1,4 +1,4 @@
-"""Early releases fall back on PyTorch's attention without xformers or flash-attn, and forget to make it causal."""
+"""Makes attention causal in early Unsloth releases, whose sdpa fallback (no xformers or flash-attn) is not."""
 
 import inspect
 from types import ModuleType
@@ -16,7 +16,7 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     if "scaled_dot_product_attention" not in inspect.unwrap(forward).__code__.co_names:
         raise NotNeeded("this release's attention is causal")
     if getattr(module, "HAS_FLASH_ATTENTION", False) or getattr(module, "HAS_XFORMERS", False):
-        raise NotNeeded("flash-attn or xformers does the attention")
+        raise NotNeeded("attention runs in flash-attn or xformers")
     ledger.wrap(module, "scaled_dot_product_attention", _causal_without_a_mask)
 
 
@@ -29,7 +29,7 @@ def _causal_without_a_mask(attention: Function) -> Function:
             notices.say_once(
                 "unsloth_causal_attention",
                 "without xformers or flash-attn, this Unsloth release lets each token see the later ones. "
-                "Attention is causal now.",
+                "rope_patch made its attention causal.",
             )
         return attention(query, key, value, attn_mask=attn_mask, **options)
 

@@ -1,4 +1,4 @@
-"""FastLanguageModel's own layers: readies the rotary tables once a forward, before any layer reads them."""
+"""Prepares FastLanguageModel's cos and sin tables once per forward pass, before any layer reads them."""
 
 import inspect
 import sys
@@ -21,13 +21,13 @@ from rope_patch._rotary.length import text_models, warn_if_uncovered
 from rope_patch._rotary.scaling import LONGEST, check_length
 from rope_patch._rotary.settings import read_scaling
 
-# Unsloth's decode step wants this many rows beyond the length of its key cache.
+# Unsloth's decode step needs this many rows beyond the length of its key cache.
 _DECODE_SLACK = 2
 _INPUTS = ("input_ids", "position_ids", "past_key_values")
 
 
 def install_shared(llama: ModuleType, ledger: Ledger) -> None:
-    """Every family is loaded by the Llama module's code and gets its rotary embedding."""
+    """Patch Unsloth's Llama module, whose loader and rotary embedding all of these families use."""
     tables.install(llama, ledger)
     ledger.wrap(require(llama, "FastLlamaModel"), "from_pretrained", _prepare_after_loading)
     if (graphs := getattr(llama, "_decode_graphs", None)) is not None:
@@ -41,7 +41,7 @@ def install_family(family: Family, module: ModuleType, ledger: Ledger) -> None:
     if not has_taken_over(decoder):
         raise NotNeeded("FastLanguageModel has loaded no such model")
     ledger.wrap(causal_lm, "forward", _before_decoding)
-    # Not `forward`, which Unsloth recognises by identity.
+    # Wrap `__call__`, because Unsloth recognises its own `forward` by identity.
     bind = argument_binder(decoder.forward, *_INPUTS)
     ledger.wrap(decoder, "__call__", lambda call: _before_layers(call, bind))
 
@@ -51,12 +51,12 @@ def decoders(model: torch.nn.Module) -> list[Any]:
 
 
 def adopt_tables(decoder: Any) -> tables.Plan:
-    """Follow the config from now on, and grow the tables to `max_seq_length` before training fills the memory."""
+    """Build the tables from the config, and grow them to `max_seq_length` before training fills the GPU's memory."""
     plan = tables.adopt(decoder)
-    cut_at, longest = getattr(decoder, "max_seq_length", None), engine.settings.max_seq_length
-    tables.provide(decoder.rotary_emb, plan, max(cut_at or 1, longest or 1), None)
-    if cut_at and longest and cut_at < longest:
-        message = f"Unsloth cuts inputs at {cut_at:,} tokens. Pass max_seq_length={longest} to from_pretrained as well."
+    limit, longest = getattr(decoder, "max_seq_length", None), engine.settings.max_seq_length
+    tables.provide(decoder.rotary_emb, plan, max(limit or 1, longest or 1), None)
+    if limit and longest and limit < longest:
+        message = f"Unsloth cuts inputs at {limit:,} tokens. Pass max_seq_length={longest} to from_pretrained as well."
         notices.say_once("unsloth_max_seq_length", message)
     return plan
 
@@ -83,7 +83,7 @@ def _prepare_after_loading(from_pretrained: Function) -> Function:
 def _replay_fixed_tables_only(decode_step: Function) -> Function:
     def step(model: Any, *args: Any, **kwargs: Any) -> Any:
         plan = tables.plan_of(model.model.rotary_emb)
-        # A CUDA graph holds on to one table. None asks Unsloth for an ordinary step.
+        # A CUDA graph is tied to one table, and these scalings replace it. None makes Unsloth run an eager step.
         return None if plan and plan.scaling.follows_length else decode_step(model, *args, **kwargs)
 
     return step
@@ -114,13 +114,13 @@ def _prepare(decoder: Any, inputs: Mapping[str, Any]) -> None:
     if not tables.manages(decoder.rotary_emb):
         return
     if not torch.compiler.is_compiling():
-        _ready_tables(decoder, inputs)
+        _update_tables(decoder, inputs)
     elif not hasattr(decoder.rotary_emb, "_unsloth_recompute_inv_freq") or read_scaling(decoder.config).follows_length:
-        # Worth a graph break only where Unsloth's own table would be wrong at every position.
-        torch.compiler.disable(_ready_tables)(decoder, inputs)
+        # A graph break is worth its cost only where Unsloth's own table would be wrong at every position.
+        torch.compiler.disable(_update_tables)(decoder, inputs)
 
 
-def _ready_tables(decoder: Any, inputs: Mapping[str, Any]) -> None:
+def _update_tables(decoder: Any, inputs: Mapping[str, Any]) -> None:
     rotary = decoder.rotary_emb
     if (plan := tables.plan_of(rotary)) is None:  # loaded before `apply`, or copied
         loading.correct_scaling(decoder.config)
@@ -131,17 +131,21 @@ def _ready_tables(decoder: Any, inputs: Mapping[str, Any]) -> None:
         notices.say_once(
             "config_frequencies",
             "the config's rotary settings were edited after the model was loaded, and the model has not changed. "
-            "rope_patch.apply(model) gives it the new ones.",
+            "Call rope_patch.apply(model) to give it the new ones.",
         )
     length = cached + _token_count(inputs)
-    reach = length if inputs.get("position_ids") is None else _reach(inputs["position_ids"])
-    if not cached and reach > max(rotary.current_rope_size, _unsloth_grows_to(decoder)):
-        message = f"Unsloth's rotary table ends at {rotary.current_rope_size:,} positions. It now holds {reach:,}."
+    needed = length if inputs.get("position_ids") is None else _rows_needed(inputs["position_ids"])
+    if not cached and needed > max(rotary.current_rope_size, _unsloth_grows_to(decoder)):
+        message = (
+            f"Unsloth's rotary table ends at {rotary.current_rope_size:,} positions, so it was extended to {needed:,}."
+        )
         notices.repaired("unsloth_table", message)
-    regime = plan.scaling.regime(reach)
+    regime = plan.scaling.regime(needed)
     if regime is not None:
-        notices.repaired("unsloth_scaling", f"Unsloth does not rescale {plan.scaling} with the length. It does now.")
-    rows = max(reach, length + (_DECODE_SLACK if cached else 0), engine.settings.max_seq_length or 0)
+        notices.repaired(
+            "unsloth_scaling", f"Unsloth does not rescale {plan.scaling} with the sequence length, so rope_patch does."
+        )
+    rows = max(needed, length + (_DECODE_SLACK if cached else 0), engine.settings.max_seq_length or 0)
     tables.provide(rotary, plan, rows, regime)
 
 
@@ -150,8 +154,8 @@ def _unsloth_grows_to(decoder: Any) -> int:
     return decoder.config.max_position_embeddings if grows else 0
 
 
-def _reach(position_ids: torch.Tensor) -> int:
-    """The rows that these positions read. The one host sync of a forward."""
+def _rows_needed(position_ids: torch.Tensor) -> int:
+    """Return how many table rows these positions need. This is the only host sync in a forward pass."""
     if (bound := getattr(position_ids, "_unsloth_position_bound", None)) is not None:
         return bound  # `generate` knows it, and avoids a sync between replayed steps
     lowest, highest = map(int, torch.stack(position_ids.aminmax()).tolist())

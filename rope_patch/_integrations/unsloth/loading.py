@@ -1,4 +1,4 @@
-"""Keeps the checkpoint's or the caller's scaling where FastLanguageModel's loader would put its own."""
+"""Keeps the checkpoint's or the caller's RoPE scaling, which FastLanguageModel's loader would replace."""
 
 import math
 from collections.abc import Mapping
@@ -13,8 +13,8 @@ from rope_patch._rotary.settings import read_scaling, write_scaling
 def correct_scaling(config: Any, requested: Mapping[str, Any] | None = None, *, keep_stretch: bool = True) -> None:
     """Correct the config of a model that Unsloth has loaded.
 
-    Asked for more than ``max_position_embeddings``, Unsloth stretches positions linearly in place of whatever scaling
-    the model was trained with. Releases before 2026.10 also ignore their own ``rope_scaling`` argument.
+    If `max_seq_length` exceeds ``max_position_embeddings``, Unsloth replaces the model's own scaling by a linear one,
+    called the stretch here. Releases before 2026.10 also ignore their own ``rope_scaling`` argument.
     """
     loaded = read_scaling(config)
     if not (requested or loaded.kind == "linear") or (native := _checkpoint_scaling(config)) is None:
@@ -23,7 +23,7 @@ def correct_scaling(config: Any, requested: Mapping[str, Any] | None = None, *, 
         wanted = native.replaced_by(requested)
         if (wanted.kind, wanted.factor) != (loaded.kind, loaded.factor):
             _write(config, wanted, loaded.limit)
-            notices.repaired("unsloth_scaling_argument", f"Unsloth ignored rope_scaling={wanted}. It is on now.")
+            notices.repaired("unsloth_scaling_argument", f"Unsloth ignored rope_scaling={wanted}, so it was applied.")
     elif loaded.limit > native.limit and math.isclose(loaded.factor, loaded.limit / native.limit):
         if not keep_stretch:
             write_scaling(config, native)
@@ -34,20 +34,20 @@ def correct_scaling(config: Any, requested: Mapping[str, Any] | None = None, *, 
 def _correct_stretch(config: Any, native: Scaling, stretch: Scaling) -> None:
     length = stretch.limit
     if native.kind == "default":
-        # There was no scaling to lose, and the stretch is Unsloth's documented way. Some releases lose theta over it.
+        # No scaling was lost, and the stretch is documented behaviour. Write it again, as some releases drop theta.
         _write(config, native.replaced_by({"rope_type": "linear", "factor": stretch.factor}), length)
         message = f"Unsloth stretches this model's {native.limit:,} positions linearly. {yarn_advice(native, length)}"
         notices.say_once("max_seq_length", message)
         return
     _write(config, native, length)
-    message = f"Unsloth replaced the model's rotary scaling, {native}, by a linear one. The model's own is kept."
+    message = f"Unsloth replaced the model's rotary scaling, {native}, by a linear one. rope_patch restored it."
     if length > native.covered_length:
         message += f" It covers {native.covered_length:,} of the {length:,} tokens. {yarn_advice(native, length)}"
     notices.repaired("unsloth_native_scaling", message)
 
 
 def _write(config: Any, scaling: Scaling, length: int) -> None:
-    # Unsloth's `generate` refuses to pass the limit, so it stays raised, except where it defines the frequencies.
+    # Unsloth's `generate` stops at max_position_embeddings, so keep it raised, unless dynamic NTK depends on it.
     write_scaling(config, scaling if scaling.kind == "dynamic" else Scaling(scaling.parameters, length))
 
 

@@ -1,4 +1,4 @@
-"""Early releases take `position_ids` and then rotate by each token's index. This makes the positions count."""
+"""Applies `position_ids` in early Unsloth releases, which accept them but rotate by each token's index."""
 
 import inspect
 import sys
@@ -23,7 +23,7 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
         raise NotNeeded("this release rotates by position_ids")
     modeling = sys.modules[family.module]
     ledger.wrap(home, "fast_rope_embedding", lambda _: _rotate)
-    # `__call__` outlasts the forwards that each load puts in.
+    # Wrap `__call__`, because Unsloth replaces `forward` again whenever it loads a model.
     ledger.wrap(require(modeling, family.class_name(family.attention)), "__call__", _look_up_positions)
 
 

@@ -1,4 +1,8 @@
-"""Unsloth's own layers drop the mask in training, and run a packed row as one sample unless its collator marked it."""
+"""Fixes padded and packed batches in FastLanguageModel's layers.
+
+Those layers ignore the attention mask in training, and treat a packed row as one sample unless Unsloth's own collator
+has marked its boundaries.
+"""
 
 import inspect
 import sys
@@ -20,8 +24,8 @@ from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Function
 from rope_patch._reporting import notices
 
-# With any of these, Unsloth has laid the batch out itself, or the tokens continue others.
-_LEFT_ALONE = ("packed_seq_lengths", "prefix_seg_info", "past_key_values")
+# With any of these, Unsloth already knows the batch's layout, or the tokens continue a cached sequence.
+_HANDLED_BY_UNSLOTH = ("packed_seq_lengths", "prefix_seg_info", "past_key_values")
 
 
 def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
@@ -29,10 +33,10 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
     decoder = require(modeling, family.class_name(family.text_model))
     if not has_taken_over(decoder):
         raise NotNeeded("FastLanguageModel has loaded no such model")
-    # Not `forward`, which Unsloth recognises by identity.
+    # Wrap `__call__`, because Unsloth recognises its own `forward` by identity.
     ledger.wrap(decoder, "__call__", _Rows(family, module, llama, decoder.forward).wrap)
     if "masked_fill_" not in require(llama, "LlamaAttention_fast_forward_inference").__code__.co_names:
-        # These releases decode a single row without its mask. The earliest drop that of any batch.
+        # These releases decode a single row without its mask. The earliest ones drop the mask of any batch.
         always = (
             "original_attention_mask" not in require(llama, "_fast_prepare_inputs_for_generation").__code__.co_varnames
         )
@@ -43,6 +47,8 @@ def install(family: Family, module: ModuleType, ledger: Ledger) -> None:
 
 
 class _Rows:
+    """Detects the batches that Unsloth's decoder would get wrong, and runs their samples separately."""
+
     def __init__(self, family: Family, module: ModuleType, llama: Any, forward: Function) -> None:
         self.family, self.module, self.llama = family, module, llama
         self.bind = argument_binder(forward, "input_ids", "attention_mask", "position_ids", "use_cache")
@@ -51,17 +57,18 @@ class _Rows:
     def wrap(self, call: Function) -> Function:
         def decode(decoder: Any, *args: Any, **kwargs: Any) -> Any:
             arguments = self.bind(args, kwargs)
-            if not self._worth_reading(decoder, arguments):
+            if not self._may_need_repair(decoder, arguments):
                 return call(decoder, *args, **kwargs)
             batch = record.read(arguments)
             if ("unsloth_positions", self.module.__name__) in engine.active and _has_gaps(batch):
                 notices.repaired(
-                    "unsloth_positions", "this Unsloth release ignores gaps in position_ids. They count now."
+                    "unsloth_positions",
+                    "this Unsloth release ignores gaps in position_ids, so rope_patch applies them.",
                 )
-            if self._leaks(decoder, arguments, batch):
+            if self._mixes_samples(decoder, arguments, batch):
                 kind, fault = "unsloth_packing", "let packed samples see each other"
             elif self._reads_padding(decoder, batch):
-                kind, fault = "unsloth_padding", "ignore the mask in training, and read the padding before a token"
+                kind, fault = "unsloth_padding", "ignore the mask in training, and attend to earlier padding"
             else:
                 return call(decoder, *args, **kwargs)
             if (output := self._repair(partial(call, decoder), decoder, arguments, batch)) is not None:
@@ -76,21 +83,21 @@ class _Rows:
 
         return decode
 
-    def _worth_reading(self, decoder: Any, arguments: dict[str, Any]) -> bool:
+    def _may_need_repair(self, decoder: Any, arguments: dict[str, Any]) -> bool:
         tokens, mask = tokens_of(arguments), arguments.get("attention_mask")
         if tokens is None or tokens.shape[1] < 2 or is_traced(tokens) or not has_taken_over(type(decoder)):
             return False
-        if any(arguments.get(name) is not None for name in _LEFT_ALONE) or not record.shapes_fit(arguments):
+        if any(arguments.get(name) is not None for name in _HANDLED_BY_UNSLOTH) or not record.shapes_fit(arguments):
             return False
         if "get_cp_manager" in self.names and self.llama.get_cp_manager() is not None:
             return False
         marked = arguments.get("position_ids") is not None or arguments.get("cu_seq_lens_q") is not None
-        # A 2-D mask may number its samples.
+        # A 2-D mask may hold sample indices (1, 1, 2, 2, ...) instead of ones.
         return marked or (mask is not None and (decoder.training or has_plain_mask(arguments)))
 
-    def _leaks(self, decoder: Any, arguments: dict[str, Any], batch: Batch) -> bool:
+    def _mixes_samples(self, decoder: Any, arguments: dict[str, Any], batch: Batch) -> bool:
         mask = arguments.get("attention_mask")
-        # Outside training a 4-D mask is obeyed. Mistral's is made by Unsloth, and knows no boundaries.
+        # Outside training a 4-D mask is obeyed. For Mistral, Unsloth builds it, without sample boundaries.
         if not batch.packed or not (decoder.training or has_plain_mask(arguments) or self.family.name == "mistral"):
             return False
         if mask is not None or batch.positions is None:
@@ -105,7 +112,7 @@ class _Rows:
         return not (before and "_is_left_padded" in self.names and getattr(decoder, "_has_no_labels", False))
 
     def _repair(self, run: Function, decoder: Any, arguments: dict[str, Any], batch: Batch) -> Any:
-        """The output with each sample as it would be alone, or None if the batch cannot be rearranged."""
+        """Return the output that each sample would have alone, or None if the batch cannot be rearranged."""
         inputs = {name: value for name, value in arguments.items() if name not in ROW_ARGUMENTS}
         inputs.update(use_cache=False, attention_mask=None)
         backend = UnpackedBackend(batch)
@@ -122,11 +129,9 @@ def _has_gaps(batch: Batch) -> bool:
     if batch.positions is None or batch.jumps is None:
         return False
     gaps = batch.positions.diff() > 1
-    return bool(
-        (
-            gaps if batch.attention_mask is None else gaps & batch.attention_mask[:, 1:] & batch.attention_mask[:, :-1]
-        ).any()
-    )
+    if (mask := batch.attention_mask) is not None:
+        gaps = gaps & mask[:, 1:] & mask[:, :-1]
+    return bool(gaps.any())
 
 
 def _warn_of_padded_prompts(always: bool, prepare: Function) -> Function:
@@ -141,7 +146,7 @@ def _warn_of_padded_prompts(always: bool, prepare: Function) -> Function:
 
 
 def _warn_of_any_padding(call: Function) -> Function:
-    """Without xformers, Mistral's ones and zeros are added to the causal mask, and so hide nothing."""
+    """Without xformers, Unsloth's Mistral adds the 0/1 attention mask to the causal mask, which hides nothing."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         mask = kwargs.get("attention_mask")
@@ -153,4 +158,4 @@ def _warn_of_any_padding(call: Function) -> Function:
 
 
 def _say_unmasked(where: str) -> None:
-    notices.say_once(where, f"this Unsloth release ignores the mask {where}. Unsloth 2026.10.9 does not.")
+    notices.say_once(where, f"this Unsloth release ignores the mask {where}. Upgrade to Unsloth 2026.10.9.")

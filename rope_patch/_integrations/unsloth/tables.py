@@ -1,6 +1,6 @@
-"""The cos/sin tables of Unsloth's fast models: long enough, and with the scaling that the config asks for.
+"""Makes the cos and sin tables of FastLanguageModel long enough, and gives them the config's scaling.
 
-Unsloth keeps the tables and reads them as it always does. Only the method that fills one is ours.
+Unsloth still stores and reads the tables. Only the method that fills them is replaced.
 """
 
 import weakref
@@ -38,13 +38,13 @@ _patched: set[type] = set()
 
 def install(llama: ModuleType, ledger: Ledger) -> None:
     rotary = require(llama, "LlamaRotaryEmbedding")
-    stock_fill = require(rotary, "_set_cos_sin_cache")
+    unpatched_fill = require(rotary, "_set_cos_sin_cache")
     require(rotary, "get_cached")
     if "multi_gpu_cos_cached" not in rotary.__init__.__code__.co_names:
         raise UpstreamChanged("Unsloth's rotary embedding no longer keeps one table for each device")
     ledger.wrap(rotary, "_set_cos_sin_cache", _fill_by_plan)
     _patched.add(rotary)
-    ledger.on_undo(lambda: _hand_back(rotary, stock_fill))
+    ledger.on_undo(lambda: _restore_tables(rotary, unpatched_fill))
 
 
 def manages(rotary: Any) -> bool:
@@ -56,7 +56,7 @@ def plan_of(rotary: Any) -> Plan | None:
 
 
 def adopt(decoder: Any) -> Plan:
-    """Start afresh from the model's config."""
+    """Make a new plan from the model's config, and report a scaling that Unsloth's own table lacks."""
     rotary, scaling = decoder.rotary_emb, read_scaling(decoder.config)
     inv_freq, attention_factor = frequencies(decoder.config, scaling)
     if 2 * len(inv_freq) != rotary.dim:
@@ -66,11 +66,11 @@ def adopt(decoder: Any) -> Plan:
         )
     index = _device_index(decoder)
     if rotary not in _plans:
-        stock = rotary.get_cached(1, index)[0]
-        right = ((len(stock) - 1) * inv_freq).cos() * attention_factor
-        if not torch.allclose(stock[-1, : len(right)].float().cpu(), right, rtol=0.0, atol=0.03):
+        unpatched = rotary.get_cached(1, index)[0]
+        expected = ((len(unpatched) - 1) * inv_freq).cos() * attention_factor
+        if not torch.allclose(unpatched[-1, : len(expected)].float().cpu(), expected, rtol=0.0, atol=0.03):
             notices.repaired(
-                "unsloth_scaling", f"Unsloth left out the model's rotary scaling, {scaling}. It is on now."
+                "unsloth_scaling", f"Unsloth left out the model's rotary scaling, {scaling}, so it was applied."
             )
     elif scaling.parameters != _plans[rotary].scaling.parameters:
         notices.say_once(f"table {scaling}", f"Unsloth's rotary table now follows the config's settings, {scaling}.")
@@ -79,7 +79,7 @@ def adopt(decoder: Any) -> Plan:
 
 
 def provide(rotary: Any, plan: Plan, rows: int, regime: int | None) -> None:
-    """Bring every device's table to `rows` and to the frequencies of `regime`. Tables not yet built will follow."""
+    """Bring every device's table to `rows` and to the frequencies of `regime`. Unbuilt tables get them later."""
     if regime != plan.regime:
         plan.regime, plan.current = regime, set()
     if rows <= plan.rows and plan.current:
@@ -94,10 +94,10 @@ def _device_index(decoder: Any) -> int:
     return next(decoder.layers[0].parameters()).device.index or 0
 
 
-def _fill_by_plan(stock_fill: Function) -> Function:
+def _fill_by_plan(unpatched_fill: Function) -> Function:
     def fill(self: Any, seq_len: int, device: torch.device, dtype: torch.dtype) -> Any:
         if torch.compiler.is_compiling() or (plan := _plans.get(self)) is None:
-            return stock_fill(self, seq_len, device, dtype)
+            return unpatched_fill(self, seq_len, device, dtype)
         self.current_rope_size = seq_len
         provide(self, plan, seq_len, plan.regime)
         return _fill(self, plan, device.index, dtype)
@@ -108,7 +108,7 @@ def _fill_by_plan(stock_fill: Function) -> Function:
 def _fill(rotary: Any, plan: Plan, index: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     table = rotary.multi_gpu_cos_cached[index]
     if index not in plan.current or len(table) < plan.rows or table.dtype != dtype:
-        # A power of two makes growth geometric. New tensors, since a backward pass may still need the old ones.
+        # Grow by powers of two. Allocate new tensors, because a backward pass may still need the old ones.
         rows = 1 << (plan.rows - 1).bit_length()
         tables = _cos_sin(*frequencies(plan.config, plan.scaling, plan.regime), rows, torch.device(index), dtype)
         rotary.multi_gpu_cos_cached[index], rotary.multi_gpu_sin_cached[index] = tables
@@ -130,13 +130,14 @@ def _cos_sin(
     return cos.flatten(1), sin.flatten(1)
 
 
-def _hand_back(rotary_class: type, stock_fill: Function) -> None:
+def _restore_tables(rotary_class: type, unpatched_fill: Function) -> None:
+    """Refill every table with Unsloth's own method, when the patch is undone."""
     _patched.discard(rotary_class)
     while _plans:
         rotary: Any = _plans.popitem()[0]
         size = rotary.current_rope_size
         for index, table in enumerate(rotary.multi_gpu_cos_cached):
             if table is not None:
-                # As many rows as now: Unsloth may have noted how long this table is.
-                stock_fill(rotary, len(table), torch.device(index), table.dtype)
+                # Keep the number of rows, because Unsloth may have recorded this table's length.
+                unpatched_fill(rotary, len(table), torch.device(index), table.dtype)
         rotary.current_rope_size = size

@@ -1,7 +1,7 @@
-"""What becomes of the patches to transformers when Unsloth loads a model.
+"""Adapts the transformers patches when Unsloth loads a model.
 
-FastLanguageModel gives a few families forwards of its own, with other signatures: there the patches stand down. For
-every other family, Unsloth generates a module from the source and swaps its classes in: there they are put back.
+For a few families, FastLanguageModel installs its own forwards, with other signatures, so the patches are turned off.
+For all others, Unsloth generates a module from the source and swaps its classes in, so they are installed on those.
 """
 
 import contextlib
@@ -25,11 +25,11 @@ from rope_patch._patching.patch import COPIES
 
 def install_loader(loader: ModuleType, ledger: Ledger) -> None:
     for name in ("FastLlamaModel", "FastModel"):
-        ledger.wrap(require(loader, name), "from_pretrained", _on_stock_classes)
+        ledger.wrap(require(loader, name), "from_pretrained", _on_unpatched_classes)
 
 
 def install_import_fixes(fixes: ModuleType, ledger: Ledger) -> None:
-    """Unsloth mends a fault only if its probe finds it. Its repair reaches more configs than ours, and outlasts it."""
+    """Suspend the patches while Unsloth probes for this bug. Its own fix covers more configs, and survives `revert`."""
     if not hasattr(fixes, name := "fix_transformers_rope_scaling_drops_theta"):
         raise NotNeeded("this Unsloth does not probe how configs keep rope_theta")
     ledger.wrap(fixes, name, engine.suspended())
@@ -42,7 +42,7 @@ def install_packing(unsloth: ModuleType, ledger: Ledger) -> None:
     third_party.leave_packing_to(packs, ledger)
 
 
-def _on_stock_classes(from_pretrained: Function) -> Function:
+def _on_unpatched_classes(from_pretrained: Function) -> Function:
     def load(*args: Any, **kwargs: Any) -> Any:
         with engine.families_paused():
             return from_pretrained(*args, **kwargs)
@@ -51,11 +51,12 @@ def _on_stock_classes(from_pretrained: Function) -> Function:
 
 
 def has_taken_over(layer_class: Any) -> bool:
+    """Whether FastLanguageModel has replaced this class's `forward` with its own."""
     return getattr(getattr(layer_class, "forward", None), "__module__", "").startswith("unsloth.models")
 
 
 def adapt(patches: Iterable[Patch], families: Collection[Family]) -> list[Patch]:
-    """The same patches, which behave as before wherever Unsloth is not in use."""
+    """Return the patches, adapted to Unsloth's classes. They behave as before when Unsloth is not in use."""
     by_module = {family.module: family for family in families}
 
     def adapted(patch: Patch) -> Patch:
@@ -84,7 +85,7 @@ def _install(patch: Patch, family: Family, modeling: ModuleType, ledger: Ledger)
         patch.install(modeling, ledger)
         return
     COPIES[name] = modeling.__name__
-    with _passing_for(generated):
+    with _forwards_linked(generated):
         patch.install(modeling, _Mirroring(ledger, modeling, generated))
     if patch.name == "multimodal_positions":
         _patch_the_class_looked_up_earlier(family, modeling, ledger)
@@ -92,7 +93,7 @@ def _install(patch: Patch, family: Family, modeling: ModuleType, ledger: Ledger)
 
 
 class _Mirroring(Ledger):
-    """Writes into another ledger. The generated layers look functions up in their own module, so it changes both."""
+    """A view of a ledger that also patches the generated module, where the generated layers look functions up."""
 
     def __init__(self, ledger: Ledger, modeling: ModuleType, generated: ModuleType) -> None:
         vars(self).update(vars(ledger))
@@ -105,8 +106,8 @@ class _Mirroring(Ledger):
 
 
 @contextlib.contextmanager
-def _passing_for(generated: ModuleType) -> Iterator[None]:
-    """Let installers check the generated forwards as they would upstream's, from which they were made."""
+def _forwards_linked(generated: ModuleType) -> Iterator[None]:
+    """Link each generated `forward` to its body, so that installers can inspect it as they do transformers' own."""
     links = Ledger()
     # A generated forward only calls `<Class>_forward`, which has the body.
     for name, body in vars(generated).items():

@@ -1,4 +1,4 @@
-"""Unsloth's GRPOTrainer, which is a rewritten copy of TRL's source and so inherits none of the patches to it."""
+"""Patches Unsloth's GRPOTrainer, which is a rewritten copy of TRL's source and so inherits none of TRL's patches."""
 
 import contextlib
 import inspect
@@ -35,7 +35,7 @@ def install(unsloth: ModuleType, ledger: Ledger) -> None:
     trainer = module.GRPOTrainer
     if "pixel_values" not in (source := inspect.getsource(trainer.compute_loss)):
         raise NotNeeded("this release's GRPOTrainer takes no images")
-    # Changes nothing, but lets the engine see when a later load has generated the trainer anew.
+    # This changes nothing, but lets the engine notice when loading another model regenerates the trainer.
     ledger.replace(module, "GRPOTrainer", trainer)
     if "num_images" not in source:
         ledger.around(trainer, "_get_per_token_logps_and_entropies", _score_with_each_rows_images)
@@ -75,7 +75,7 @@ def _score_with_each_rows_images(trainer: Any, arguments: Mapping[str, Any]) -> 
 
 
 def _assigning_images(model: Any, batch: Mapping[str, Any]) -> Any:
-    """Unsloth runs the rows in chunks, in order, and gives a chunk one image for each row. Give it the rows' own."""
+    """Give each chunk of rows its own images. Unsloth runs the chunks in order, and assumes one image per row."""
     counts, grids = batch.get("num_images") or (), batch.get(IMAGE.grids)
     if grids is None or all(count == 1 for count in counts):
         return contextlib.nullcontext()

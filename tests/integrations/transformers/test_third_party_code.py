@@ -62,7 +62,7 @@ def test_a_norm_that_somebody_has_hooked_is_still_called(hook):
     with count_launches() as launches:
         assert_same(logits_and_gradients(model, batch), stock)
     assert launches == {"rope": 2, "norm_rope": 1, "norm_rope_backward": 1}
-    assert "run apart" in entry("qk_norm_rope", "qwen3").detail
+    assert "not fused" in entry("qk_norm_rope", "qwen3").detail
 
 
 def test_hooks_on_a_layer_see_the_real_layer_and_tables():

@@ -91,6 +91,6 @@ def test_an_edit_to_the_config_is_named_and_then_applied(folder, tmp_path, caplo
     model, ids = load(folder), tokens(6)
     model.config.rope_scaling = dict(YARN)
     assert error(logits(model, ids), logits(stock(folder), ids)) < TOLERANCE
-    assert "rope_patch.apply(model) gives it the new ones" in caplog.text
+    assert "rope_patch.apply(model) to give it the new ones" in caplog.text
     rope_patch.apply(model)
     assert error(logits(model, ids), logits(stock(save(tmp_path, rope=YARN)), ids)) < TOLERANCE

@@ -81,6 +81,7 @@ class Deferred:
         return heads
 
     def _claim_weight(self, heads: Tensor) -> Tensor:
+        """Return the weight of the pending norm whose input is `heads`, and mark that norm as applied."""
         for which, given in enumerate(self.pending):
             if given is not None and given.data_ptr() == heads.data_ptr() and given.numel() == heads.numel():
                 self.pending[which] = None
@@ -130,7 +131,7 @@ class _Fusion:
                 output = _run_deferred(original, layer, deferred, tables, args, guarded)
             except _NotRotated:
                 self._rotates[layer] = False
-                self._ledger.note("the norms of a layer that does not rotate them at once run apart from the kernel")
+                self._ledger.note("the norms are not fused in a layer that does not apply RoPE right after them")
                 if deferred.filled_cache or (rotates and cache is not None):
                     raise RopePatchError(
                         f"{type(layer).__name__} did not rotate q and k straight after their norms, and has already "
@@ -144,7 +145,7 @@ class _Fusion:
         return forward
 
     def probe(self, attention: Any, config_class: Any) -> None:
-        """Check on a tiny layer that the norms are the kernel's, the rotation follows, and nothing else uses cos."""
+        """Check on a tiny layer that the norms are RMSNorms, that RoPE follows them, and that nothing else uses cos."""
         config_class = config_class.sub_configs.get("text_config", config_class)
         config = config_class(hidden_size=8, num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=1)
         config.head_dim, config._attn_implementation = 4, "eager"
@@ -171,7 +172,7 @@ class _Fusion:
             is_ours = getattr(self._module, TEXT) is self._site.ours or self._site.has_an_equivalent()
             return Deferred(self, *norms, cos) if is_ours else None
         if _dispatch.can_use_kernels(cos, sin):
-            self._ledger.note("q and k norms that are hooked, wrapped or of another class run apart from the kernel")
+            self._ledger.note("q and k norms that are hooked, wrapped or of another class are not fused with RoPE")
         return None
 
 

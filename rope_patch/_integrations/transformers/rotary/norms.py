@@ -59,10 +59,10 @@ class KnownNorms:
         if getattr(forward, "__self__", None) is norm:
             forward = forward.__func__
         if forward is not own or is_ligers(own):
-            # Accelerate's wrappers take on the name of what they wrap.
+            # Accelerate's wrappers copy the name of what they wrap, so check for its hook too.
             if getattr(forward, "__qualname__", None) != "LigerRMSNorm.forward" or "_hf_hook" in state:
                 return None
-            # Otherwise it is Liger's as a hub kernel, which transformers may bind unasked to an equivalent norm.
+            # If this is not Liger's package, it is Liger's hub kernel, and the class's own formula below applies.
             if is_ligers(forward):
                 return weight, Formula(eps, norm.offset, not norm.offset)
         seen = self._seen.get(norm)

@@ -12,7 +12,7 @@ from rope_patch._patching import Function, Ledger, require
 
 
 class _ByName:
-    """Loads as upstream's function, with or without the plugin."""
+    """A callable that unpickles as the unpatched function, whether or not rope_patch is applied then."""
 
     def __init__(self, function: Function, wrapper: Function) -> None:
         self._function, self._wrapper = function, wrapper

@@ -46,7 +46,7 @@ _TABLES: tuple[tuple[bool, Callable[[Tensor], Tensor], int], ...] = (
 def text(module: ModuleType, name: str, family_is_known: bool) -> Rotation:
     """Probe with random tables, so that the result holds for any table that the model passes."""
     function = _unwrapped(module, name)
-    # Liger's computes the same as what it replaced, but only on a GPU.
+    # Liger's function computes the same as the one it replaced, but cannot be probed on the CPU.
     if is_ligers(function) and family_is_known:
         return Rotation(False, *_TABLES[0], partial=True, promotes=True)
     return _rotation(name, function, getattr(module, "rotate_half", None))
