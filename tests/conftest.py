@@ -11,7 +11,7 @@ from tests.support import interpreter
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 else:
-    # Or from_pretrained would download kernels, and stock's numbers would depend on the network.
+    # Or from_pretrained would download kernels, and the unpatched numbers would depend on the network.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 torch.set_num_threads(1)
@@ -50,7 +50,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def stock_libraries():
+def unpatched_libraries():
     """Every test starts, and leaves the next one, with the plugin off."""
     yield
     rope_patch.revert()

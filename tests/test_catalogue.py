@@ -1,4 +1,4 @@
-"""Each script in patches/ is a regression test: it fails on stock and passes with the plugin."""
+"""Each script in patches/ is a regression test: it fails unpatched and passes with the plugin."""
 
 import re
 import runpy
@@ -19,7 +19,7 @@ HERE = [page for page in catalogue.pages() if STACK in page.stacks and not STACK
 
 @pytest.mark.stacks
 @pytest.mark.parametrize("page", HERE, ids=lambda page: page.folder.name)
-def test_script_fails_on_stock_and_passes_with_the_plugin(page, tmp_path, monkeypatch):
+def test_script_fails_unpatched_and_passes_with_the_plugin(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     let_old_trl_import()
     with pytest.raises(Exception, match=re.escape(page.failure)):
@@ -28,7 +28,7 @@ def test_script_fails_on_stock_and_passes_with_the_plugin(page, tmp_path, monkey
     runpy.run_path(str(page.script), run_name="__main__")
 
 
-# These make a run faster, warn, or carry other patches. They mend no fault, and so need no page.
+# These make a run faster, warn, or carry other patches. They fix no fault, and so need no page.
 NO_FAULT = {
     "rope", "qk_norm_rope", "vision_rope", "varlen_packing", "varlen_padding", "varlen_vision", "vision_indices",
     "unsloth_kernels",
@@ -38,7 +38,7 @@ NO_FAULT = {
 }  # fmt: skip
 
 
-def test_the_pages_name_real_patches_and_every_patch_that_mends_a_fault():
+def test_the_pages_name_real_patches_and_every_patch_that_fixes_a_fault():
     registered = {patch.name for patch in all_patches(FAMILIES.values())}
     assert {name for page in catalogue.pages() for name in page.patches} | NO_FAULT == registered
 
@@ -64,7 +64,7 @@ def test_the_doctor_names_a_fault_on_each_stack_that_shows_it(page):
         assert not versions.newer_than_tested(installed)
 
 
-def test_the_doctor_does_not_name_a_fault_that_upstream_has_mended():
+def test_the_doctor_does_not_name_a_fault_that_upstream_has_fixed():
     names = {fault.name for fault in faults.of_stack({"transformers": "5.28.0.dev0", "unsloth": "2026.10.9"})}
     assert not names & {"qwen3-5-flash-attention-nan", "video-time-positions", "unsloth-dropped-scaling"}
     assert versions.newer_than_tested({"transformers": "5.28.0.dev0"}) == ["transformers"]

@@ -17,7 +17,7 @@ def in_rows(*lengths, side="right"):
 
 
 def packed(*lengths):
-    """With the mask of ones under which stock lets the samples see each other."""
+    """With the mask of ones under which unpatched code lets the samples see each other."""
     ids = torch.tensor([[token for row in texts(lengths) for token in row]], device=DEVICE)
     positions = torch.cat([torch.arange(length, device=DEVICE) for length in lengths])[None]
     return {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}

@@ -21,7 +21,7 @@ NOT_IN_THE_FORWARD = {
     "media-left-out": "the trainer drops the images with their placeholders",
     "old-trl-token-types": "the trainer fails, or makes a batch as in drifted-token-types or missing-token-types",
     "preference-row-without-image": "the collator fails before it makes a batch",
-    "unsloth-vision-grpo": "the trainer deals out the images, and its token types are as in drifted-token-types",
+    "unsloth-vision-grpo": "the trainer assigns the images, and its token types are as in drifted-token-types",
     "reference-without-scaling": "each model is right by its own config, and the trainer pairs them",
     "rank-without-images": "the scores are right, and the ranks wait for gradients or weights",
     "megatron-mla-head-count": "a kernel of Megatron, whose models are not those of transformers",

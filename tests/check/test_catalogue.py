@@ -124,7 +124,7 @@ def packed_mrope_ids():
     sample = Sample("qwen2_5_vl").image(2, 2).text(2)
     model, batch = with_images("qwen2_5_vl", sample, sample)
     own = torch.tensor([[0, 1, 1, 1, 1, 3, 4, 5], [0, 1, 1, 2, 2, 3, 4, 5], [0, 1, 2, 1, 2, 3, 4, 5]], device=DEVICE)
-    row = {key: each if "pixel" in key or "grid" in key else each.view(1, -1) for key, each in batch.items()}
+    row = {key: value if "pixel" in key or "grid" in key else value.view(1, -1) for key, value in batch.items()}
     return model, {**without(row, "attention_mask"), "position_ids": own.repeat(1, 2)[:, None], "use_cache": False}
 
 
@@ -203,8 +203,8 @@ def page_of(case):
 
 
 CASES = {
-    page_of(each): each
-    for each in (
+    page_of(case): case
+    for case in (
         drifted_token_types, missing_token_types, embeddings_with_images, images_with_2d_position_ids,
         placeholder_in_completion, video_time_positions, packed_samples_see_each_other, packed_linear_attention_leaks,
         single_row_padding_in_linear_attention, positions_mistaken_for_packing, dynamic_ntk_history, rounded_inv_freq,
@@ -214,7 +214,7 @@ CASES = {
         left_padding_as_positions,
     )
 }  # fmt: skip
-# A repair that mends several pages names only one of them.
+# A repair that fixes the faults of several pages names only one of them.
 NAMED_AS = {
     "grpo-right-padding": "drifted-token-types",
     "numbered-mask": "packed-samples-see-each-other",
@@ -227,7 +227,7 @@ NEWEST_IS_ENOUGH = (
     "padding-between-tokens", "unset-inv-freq", "hand-typed-rope-config", "rope-arguments-lose-theta",
     "frequencies-of-the-longest-row", "left-padding-as-positions",
 )  # fmt: skip
-# Batches that no patch of the model can mend, and what is said of each.
+# Batches that no patch of the model can fix, and what is said of each.
 BEYOND_REPAIR = {
     truncation_cuts_image: ("The batch is malformed", "max_length"),
     pixels_split_evenly: ("The batch is malformed", "split_batch"),
@@ -270,7 +270,7 @@ def test_a_fault_is_found(name, monkeypatch):
 def test_a_batch_beyond_repair_is_found(case, skip):
     rope_patch.apply(skip=skip)
     result = rope_patch.check(*case())
-    assert not result.ok and all(each in words(result) for each in BEYOND_REPAIR[case]), result
+    assert not result.ok and all(phrase in words(result) for phrase in BEYOND_REPAIR[case]), result
 
 
 def test_settings_that_differ_from_the_checkpoints_on_purpose_are_no_fault():

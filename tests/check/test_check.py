@@ -21,11 +21,11 @@ from tests.support.stack import DEVICE
 
 
 @pytest.mark.stacks
-def test_a_leak_on_stock_is_measured_placed_and_explained():
+def test_a_leak_on_unpatched_code_is_measured_placed_and_explained():
     model, batch = model_of("qwen3"), packed(6, 5, 4)
     ids = batch["input_ids"]
     leaky = model(**batch).logits[0].log_softmax(-1)
-    alone = torch.cat([model(each).logits[0] for each in ids.split([6, 5, 4], 1)]).log_softmax(-1)
+    alone = torch.cat([model(sample).logits[0] for sample in ids.split([6, 5, 4], 1)]).log_softmax(-1)
     errors = (leaky - alone)[:-1].gather(1, ids[0, 1:, None])[:, 0].abs() * (batch["position_ids"][0, 1:] > 0)
     column = int(errors.argmax()) + 1
 
@@ -48,7 +48,7 @@ def test_the_manuals_example_prints_its_verdict(capsys):
     assert printed[:4] + printed[5:] == shown[:4] + shown[5:]
 
 
-def test_without_the_plugin_it_judges_stock():
+def test_without_the_plugin_it_judges_unpatched_code():
     model = model_of("llama")
     assert rope_patch.check(model, in_rows(5, 3)).ok
     result = rope_patch.check(model, packed(5, 3))
@@ -105,7 +105,7 @@ def moe_with_a_near_tie(batch, tips):
         assert rope_patch.check(model, {"input_ids": batch["input_ids"][:1]}).ok
     # It was scored as a batch, alone, and rounded both ways.
     alone, *moved = seen[1:4]
-    basis = torch.linalg.qr(torch.stack([alone, *(each - alone for each in moved), torch.ones_like(alone)], 1))[0]
+    basis = torch.linalg.qr(torch.stack([alone, *(shifted - alone for shifted in moved), torch.ones_like(alone)], 1))[0]
     across, gap = basis[:, -1], 3e-6
     row = across + gap * alone / alone.dot(alone)
     block.gate.weight.data = torch.stack([row, -row]).float()
@@ -153,7 +153,7 @@ def test_placeholders_without_pixels_are_a_fault():
     assert not result.ok and "Row 0 has image placeholders, but the batch has no image data" in words(result)
 
 
-def test_a_crash_of_stock_is_a_finding():
+def test_a_crash_of_unpatched_code_is_a_finding():
     samples = [Sample("qwen3_vl").image(2, 2).text(2).tokens(IMAGE).text(2)]
     rope_patch.apply(strict=True)
     result = rope_patch.check(model_of("qwen3_vl"), {**collate(samples), "mm_token_type_ids": types_of(samples)})
@@ -188,7 +188,7 @@ def test_what_cannot_be_compared_is_refused():
             rope_patch.check(*arguments)
 
 
-def same_beginning():
+def same_prefix():
     batch = in_rows(12, 9)
     batch["input_ids"][1, :6] = batch["input_ids"][0, :6]
     return batch
@@ -202,7 +202,7 @@ def test_only_the_patched_scores_come_from_each_token_once(monkeypatch):
     layer.forward = lambda states: shapes.append(states.shape[:2]) or type(layer).forward(layer, states)
     rope_patch.apply(strict=True)
     with rope_patch.each_token_once():
-        result = rope_patch.check(model, same_beginning())
+        result = rope_patch.check(model, same_prefix())
     assert result.ok and result.stock_ok and "each token computed once" in words(result)
     assert shapes == [(1, 15), (2, 12), *[(1, 12), (1, 9)] * 3, (1, 12), (2, 12), (1, 15)]
 
@@ -218,9 +218,9 @@ def test_a_fault_that_only_sharing_has_is_found(monkeypatch):
     )
     model = model_of("llama")
     rope_patch.apply(strict=True)
-    assert rope_patch.check(model, same_beginning()).ok
+    assert rope_patch.check(model, same_prefix()).ok
     with rope_patch.each_token_once():
-        result = rope_patch.check(model, same_beginning())
+        result = rope_patch.check(model, same_prefix())
     assert not result.ok and result.stock_ok
 
 
@@ -232,11 +232,13 @@ def test_it_leaves_no_trace(caplog):
 
     def state():
         tensors = [*model.parameters(), *model.buffers(), *batch.values(), torch.get_rng_state()]
-        tensors += [each.grad for each in model.parameters() if each.grad is not None]
-        modules = [(each.training, len(each._forward_hooks), len(each._forward_pre_hooks)) for each in model.modules()]
+        tensors += [weight.grad for weight in model.parameters() if weight.grad is not None]
+        modules = [
+            (module.training, len(module._forward_hooks), len(module._forward_pre_hooks)) for module in model.modules()
+        ]
         report = rope_patch.status()
-        patches = [(each.name, each.target, each.state) for each in report.entries]
-        return [each.tolist() for each in tensors], modules, patches, report.repairs, dict(optimisations.tokens)
+        patches = [(patch.name, patch.target, patch.state) for patch in report.entries]
+        return [tensor.tolist() for tensor in tensors], modules, patches, report.repairs, dict(optimisations.tokens)
 
     before = state()
     with rope_patch.each_token_once():

@@ -49,7 +49,7 @@ def check(tmp_path, monkeypatch, capsys):
     def run(source, *options, steps=9):
         (tmp_path / "train.py").write_text(START + source)
         status = main(["check", *options, "train.py", str(steps)])
-        assert [each.name for each in tmp_path.rglob("*") if each.is_file()] == ["train.py"]
+        assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["train.py"]
         return status, capsys.readouterr().out
 
     return run

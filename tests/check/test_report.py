@@ -45,13 +45,13 @@ def test_every_kind_of_repair_has_its_patches_and_its_page():
 @pytest.mark.stacks
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "llama"])
 @pytest.mark.parametrize("told", [False, True], ids=["positions", "lengths too"])
-def test_padding_free_text_counts_as_a_repair_just_where_stock_is_wrong(family, told):
+def test_padding_free_text_counts_as_a_repair_just_where_unpatched_code_is_wrong(family, told):
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=told)
     model, batch = model_of(family), collate([{"input_ids": [5, 9, 2, 7]}, {"input_ids": [3, 8, 4]}])
-    batch = {key: each.to(model.device) if torch.is_tensor(each) else each for key, each in batch.items()}
-    stock = model(**batch, use_cache=False).logits
+    batch = {key: value.to(model.device) if torch.is_tensor(value) else value for key, value in batch.items()}
+    unpatched = model(**batch, use_cache=False).logits
     rope_patch.apply(strict=True)
-    changed = not torch.allclose(model(**batch, use_cache=False).logits, stock, atol=1e-4)
+    changed = not torch.allclose(model(**batch, use_cache=False).logits, unpatched, atol=1e-4)
     assert bool(rope_patch.status().repairs) == changed
 
 

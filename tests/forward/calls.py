@@ -54,14 +54,14 @@ def draw_call(seed):
     draw.said["samples"] = [sample.ids for sample in samples]
     kind = draw.pick("kind", "forward", "forward", "cached", "generate")
     run, reference = {"forward": _forward, "cached": _cached, "generate": _generate}[kind](draw, model, samples)
-    neighbour = draw.pick("neighbour", *[None] * 6, *NEIGHBOURS)
+    hook = draw.pick("hook", *[None] * 6, *THIRD_PARTY_HOOKS)
 
     def in_company():
         model.model.__dict__.update({"rope_deltas": None} if FAMILIES[family].media else {})
         torch.manual_seed(seed)
         with torch.no_grad(), contextlib.ExitStack() as stack:
-            if neighbour:
-                NEIGHBOURS[neighbour](model, stack)
+            if hook:
+                THIRD_PARTY_HOOKS[hook](model, stack)
             return run()
 
     return Call(draw.said, model, in_company, reference)
@@ -103,9 +103,9 @@ def _laid_out(draw, rows, sides):
 def _inputs(draw, model, samples, lay, packed=False):
     def join(name):
         return (
-            [[x for each in samples for x in getattr(each, name)]]
+            [[x for sample in samples for x in getattr(sample, name)]]
             if packed
-            else [getattr(each, name) for each in samples]
+            else [getattr(sample, name) for sample in samples]
         )
 
     inputs = {"input_ids": lay(join("ids"), PAD), **media_of(samples)}
@@ -140,7 +140,7 @@ def _forward(draw, model, samples):
     has_media = bool(media_of(samples))
     forms = ["none", "counted", "packed", *([] if has_media else ODD_POSITIONS)]
     form = draw.pick("positions", *forms, *(["3 rows", "4 rows"] * 2 if FAMILIES[samples[0].family].media else []))
-    counts, odd = [list(range(len(each.ids))) for each in samples], [None] * len(samples)
+    counts, odd = [list(range(len(sample.ids))) for sample in samples], [None] * len(samples)
     if form in ODD_POSITIONS:
         odd = [list(ODD_POSITIONS[form](draw, len(count))) for count in counts]
         counts = odd = [count if _reads_as_packed(row) else row for row, count in zip(odd, counts, strict=True)]
@@ -150,13 +150,13 @@ def _forward(draw, model, samples):
     inputs = _inputs(draw, model, samples, lay, form == "packed")
     positions = lay(rows, draw.pick("pad position", 0, int(form != "zeros")))
     if form.endswith("rows"):
-        mrope = [lay([each.positions[axis].tolist() for each in samples]) for axis in range(3)]
+        mrope = [lay([sample.positions[axis].tolist() for sample in samples]) for axis in range(3)]
         positions = torch.stack([positions, *mrope][-int(form[0]) :])
     if form != "none":
         inputs["position_ids"] = (
             positions.int() if form != "fractions" and draw.pick("int32", False, True) else positions
         )
-    lengths = [len(each.ids) for each in samples]
+    lengths = [len(sample.ids) for sample in samples]
     inputs["attention_mask"] = _mask(draw, real, lengths if form == "packed" else None)
     if draw.pick("cu_seq_lens", False, False, False, True):
         ends = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=DEVICE)
@@ -216,7 +216,7 @@ def _continued(sample, cropped, tokens):
 
 
 def _cached(draw, model, samples):
-    lay, real = _laid_out(draw, [each.ids for each in samples], ("left",))
+    lay, real = _laid_out(draw, [sample.ids for sample in samples], ("left",))
     prompt = {**_inputs(draw, model, samples, lay), "attention_mask": real}
     edit, order, cropped = _edit(draw, len(samples))
     steps = draw.pick("steps", [1], [1, 1], [3], [2, 1])
@@ -229,12 +229,12 @@ def _cached(draw, model, samples):
         mask, logits, left = real[order, : real.shape[1] - cropped], [], sum(steps)
         for length in steps:
             mask = torch.nn.functional.pad(mask, (0, length), value=1)
-            ids = torch.tensor([each.ids[-left:][:length] for each in wholes], device=DEVICE)
+            ids = torch.tensor([sample.ids[-left:][:length] for sample in wholes], device=DEVICE)
             inputs = {"attention_mask": mask} if masked else {}
             if told == "cache_position":
                 inputs[told] = torch.arange(mask.shape[1] - length, mask.shape[1], device=DEVICE)
             elif told == "mrope" and FAMILIES[wholes[0].family].media:
-                inputs["position_ids"] = torch.stack([each.positions[:, -left:][:, :length] for each in wholes], 1)
+                inputs["position_ids"] = torch.stack([sample.positions[:, -left:][:, :length] for sample in wholes], 1)
             elif told:
                 inputs["position_ids"] = mask.cumsum(1)[:, -length:] - 1
             logits.append(model(input_ids=ids, past_key_values=cache, use_cache=True, **inputs).logits)
@@ -256,11 +256,11 @@ MODES = {
 
 
 def _generate(draw, model, samples):
-    lay, real = _laid_out(draw, [each.ids for each in samples], ("left", "left", "left", "right"))
+    lay, real = _laid_out(draw, [sample.ids for sample in samples], ("left", "left", "left", "right"))
     inputs, options = {**_inputs(draw, model, samples, lay), "attention_mask": real}, MODES[draw.pick("mode", *MODES)]
     copies = options.get("num_return_sequences", 1)
     if draw.pick("told", False, False, False, True):
-        axes = [lay([each.positions[axis].tolist() for each in samples]) for axis in range(3)]
+        axes = [lay([sample.positions[axis].tolist() for sample in samples]) for axis in range(3)]
         inputs["position_ids"] = torch.stack(axes) if FAMILIES[samples[0].family].media else axes[0]
     resumed = "input_ids" in inputs and draw.pick("resumed", None, None, None, "kept", "rebuilt", "with pixels")
 
@@ -331,6 +331,6 @@ _PLACES = {
     "layer": lambda model: _decoder(model).layers[-1],
     "attention": _attention,
 }
-NEIGHBOURS = {
+THIRD_PARTY_HOOKS = {
     f"{how.__name__[1:]} {place}": how(find) for how in (_hooked, _subclassed) for place, find in _PLACES.items()
 }

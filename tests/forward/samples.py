@@ -11,12 +11,12 @@ from tests.support.stack import DEVICE
 PAD = 256
 
 
-def model_for(family, route="sdpa", monkeypatch=None, **config):
-    """`route` is an attention implementation, or "varlen" for sdpa with the varlen kernel at hand."""
-    model = tiny_model(family, attention=route if route not in ("flash", "varlen") else "sdpa", **config).to(DEVICE)
-    if route == "varlen":
+def model_for(family, backend="sdpa", monkeypatch=None, **config):
+    """`backend` is an attention implementation, or "varlen" for sdpa with the varlen kernel at hand."""
+    model = tiny_model(family, attention=backend if backend not in ("flash", "varlen") else "sdpa", **config).to(DEVICE)
+    if backend == "varlen":
         model.varlen_calls = kernels.watch_varlen(monkeypatch)
-    return kernels.use_flash(model, monkeypatch) if route == "flash" else model
+    return kernels.use_flash(model, monkeypatch) if backend == "flash" else model
 
 
 def random_samples(*lengths):

@@ -1,4 +1,4 @@
-"""Wherever stock equals each sample run alone, the plugin does too, and refuses nothing.
+"""Wherever unpatched code equals each sample run alone, the plugin does too, and refuses nothing.
 
 ROPE_PATCH_CASES=10000 makes it a long hunt.
 """
@@ -21,7 +21,7 @@ def close(found, expected):
     return found.shape == expected.shape and bool((found - expected).abs().max() < 2e-3)
 
 
-def where_stock_is_right(seeds):
+def where_unpatched_is_right(seeds):
     for call in map(draw_call, seeds):
         try:
             logits, tokens = call.run()
@@ -34,19 +34,19 @@ def where_stock_is_right(seeds):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("varlen", [False, True], ids=["sdpa", "varlen"])
-def test_right_wherever_stock_is(varlen, monkeypatch):
+def test_right_wherever_unpatched_code_is(varlen, monkeypatch):
     if varlen:
         watch_varlen(monkeypatch)
     seeds, wrong = range(varlen, CASES, 2), []
-    right_on_stock = list(where_stock_is_right(seeds))
+    right_unpatched = list(where_unpatched_is_right(seeds))
     rope_patch.apply(strict=True)
-    for call, logits, tokens in right_on_stock:
+    for call, logits, tokens in right_unpatched:
         try:
             found = call.run()
             if not close(found[0], logits) or found[1] != tokens:
                 wrong.append(f"differs: {call.said}")
         except Exception as error:
             wrong.append(f"{type(error).__name__}: {str(error)[:150]}: {call.said}")
-    print(f"stock is right in {len(right_on_stock)} of {len(seeds)} calls")
-    assert len(right_on_stock) > len(seeds) / 3
+    print(f"unpatched code is right in {len(right_unpatched)} of {len(seeds)} calls")
+    assert len(right_unpatched) > len(seeds) / 3
     assert not wrong, f"{len(wrong)} calls, such as:\n" + "\n".join(wrong[:12])

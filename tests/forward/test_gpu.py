@@ -1,4 +1,4 @@
-"""The real kernels in bf16. Each result must be as close to stock's fp32 one as stock's own bf16 result is."""
+"""The real kernels in bf16. Each result must be as close to the unpatched fp32 one as the unpatched bf16 result is."""
 
 import importlib.util
 
@@ -34,9 +34,9 @@ def varlen_calls(monkeypatch):
     return calls
 
 
-def assert_as_close(actual, stock, truth):
-    ours, theirs = errors(actual, truth), errors(stock, truth)
-    print(f"logits {ours['logits']:.4f} (stock {theirs['logits']:.4f}), worst {max(ours.values()):.4f}")
+def assert_as_close(actual, unpatched, truth):
+    ours, theirs = errors(actual, truth), errors(unpatched, truth)
+    print(f"logits {ours['logits']:.4f} (unpatched {theirs['logits']:.4f}), worst {max(ours.values()):.4f}")
     wrong = {name: (error, theirs[name]) for name, error in ours.items() if not error < 3 * theirs[name] + 0.01}
     assert not wrong, wrong
 
@@ -55,30 +55,30 @@ def assert_as_close(actual, stock, truth):
 )
 def test_packed_and_padded_text(family, config, varlen_calls):
     model, samples = model_for(family, **CALM, **config), random_samples(*LENGTHS)
-    truth, stock = alone(model, samples), alone(model.bfloat16(), samples)
+    truth, unpatched = alone(model, samples), alone(model.bfloat16(), samples)
     rope_patch.apply(strict=True)
     padded = pack(*[[sample] for sample in samples], left=3)
     for batch in (without(pack(samples), "attention_mask"), pack(samples[:4], samples[4:], left=5), padded):
         varlen_calls.clear()
-        assert_as_close(together(model, batch), stock, truth)
+        assert_as_close(together(model, batch), unpatched, truth)
         if batch is not padded:
             assert varlen_calls == [sum(LENGTHS)] * (1 if family == "qwen3_5" else 2)
 
 
-def test_right_padding_scores_as_on_stock(varlen_calls):
+def test_right_padding_scores_as_unpatched(varlen_calls):
     model, batch = model_for("qwen3", **CALM), pack(*[[sample] for sample in random_samples(*LENGTHS)])
     batch = {"input_ids": batch["input_ids"] % PAD, "attention_mask": batch["attention_mask"]}
-    truth, stock = together(model, batch), together(model.bfloat16(), batch)
+    truth, unpatched = together(model, batch), together(model.bfloat16(), batch)
     rope_patch.apply(strict=True)
-    assert_as_close(together(model, batch), stock, truth)
+    assert_as_close(together(model, batch), unpatched, truth)
     assert varlen_calls[1::2] == [sum(LENGTHS)] * 2
 
 
 def test_samples_of_one_token(varlen_calls):
     model, samples = model_for("qwen3", **CALM), random_samples(1, 1, 1)
-    truth, stock = alone(model, samples), alone(model.bfloat16(), samples)
+    truth, unpatched = alone(model, samples), alone(model.bfloat16(), samples)
     rope_patch.apply(strict=True)
-    assert_as_close(together(model, pack(samples), **offsets_of(samples)), stock, truth)
+    assert_as_close(together(model, pack(samples), **offsets_of(samples)), unpatched, truth)
     assert varlen_calls
 
 
@@ -86,31 +86,31 @@ def test_autocast_with_fp32_weights(varlen_calls):
     model, samples = model_for("qwen3", **CALM), random_samples(*LENGTHS)
     truth = alone(model, samples)
     model.forward = torch.autocast("cuda", torch.bfloat16)(model.forward)
-    stock = alone(model, samples)
+    unpatched = alone(model, samples)
     rope_patch.apply(strict=True)
-    assert_as_close(together(model, pack(samples)), stock, truth)
+    assert_as_close(together(model, pack(samples)), unpatched, truth)
     assert len(varlen_calls) == 2
 
 
 @pytest.mark.parametrize("family", families("qwen2_vl", "qwen2_5_vl", "qwen3_vl"))
 def test_towers(family, varlen_calls):
     model, sizes = model_for(family), ((9, 11), (1, 1), (4, 2))
-    truth, stock = tower_scores(model, family, sizes), tower_scores(model.bfloat16(), family, sizes)
+    truth, unpatched = tower_scores(model, family, sizes), tower_scores(model.bfloat16(), family, sizes)
     rope_patch.apply(strict=True)
-    assert_as_close(tower_scores(model, family, sizes), stock, truth)
+    assert_as_close(tower_scores(model, family, sizes), unpatched, truth)
     assert len(varlen_calls) == 2
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["model", "layers"])
 def test_inductor(whole):
     model, samples = model_for("qwen3", **CALM, num_hidden_layers=1), random_samples(*LENGTHS)
-    truth, stock = alone(model, samples), alone(model.bfloat16(), samples)
+    truth, unpatched = alone(model, samples), alone(model.bfloat16(), samples)
     rope_patch.apply(strict=True)
     torch.compiler.reset()
     row = without(pack(samples), "attention_mask")
     (model if whole else model.model.layers[0]).compile(fullgraph=True)
-    assert_as_close(together(model, row, **offsets_of(samples), use_cache=False), stock, truth)
-    assert_as_close(together(model, pack(samples[:4], samples[4:]), use_cache=False), stock, truth)
+    assert_as_close(together(model, row, **offsets_of(samples), use_cache=False), unpatched, truth)
+    assert_as_close(together(model, pack(samples[:4], samples[4:]), use_cache=False), unpatched, truth)
 
 
 def test_memory_grows_with_the_tokens_and_not_their_square():
@@ -128,13 +128,13 @@ def test_memory_grows_with_the_tokens_and_not_their_square():
 @pytest.mark.parametrize("family", families("qwen3_5"))
 def test_flash_code_on_pytorchs_flash_kernels(family, rows, left, monkeypatch):
     model, samples = model_for(family, **CALM, text_only=True), random_samples(70, 33)[:rows]
-    truth, stock = alone(model, samples), alone(model.bfloat16(), samples)
+    truth, unpatched = alone(model, samples), alone(model.bfloat16(), samples)
     rope_patch.apply(strict=True)
     ids = torch.stack([torch.nn.functional.pad(sample, (left + 70 - len(sample), 0), value=PAD) for sample in samples])
     batch = {"input_ids": ids, "attention_mask": (ids != PAD).long()}
     kernels.use_flash(model, monkeypatch)
-    assert_as_close(together(model, batch), stock, truth)
-    assert_as_close(together(model, pack(samples, left=left)), stock, truth)
+    assert_as_close(together(model, batch), unpatched, truth)
+    assert_as_close(together(model, pack(samples, left=left)), unpatched, truth)
 
     logits = generated_logits(model, **batch)
     assert model.generate(**batch, max_new_tokens=4, min_new_tokens=4, do_sample=True).shape[1] == ids.shape[1] + 4
@@ -166,13 +166,13 @@ def test_fla_restarts(monkeypatch):
         return float(((logits - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
     row = without(pack(samples), "attention_mask")
-    stock = error(row)
+    unpatched = error(row)
     rope_patch.apply(strict=True)
     calls.clear()
     ours = [error(row), error(pack(samples[:4], samples[4:], left=2)), error(row, **offsets_of(samples))]
-    print(f"worst token: stock {stock:.4f}, patched {ours}")
+    print(f"worst token: unpatched {unpatched:.4f}, patched {ours}")
     assert len(calls) == 3
-    assert max(ours) < 0.05 < stock
+    assert max(ours) < 0.05 < unpatched
 
 
 @needs_fla
@@ -195,9 +195,9 @@ def test_causal_conv1d_restarts(use_cache, monkeypatch):
         interface.CausalConv1dFn, "apply", lambda *args: told.append(args[3] is not None) or apply(*args)
     )
     model, samples = model_for("qwen3_5", **CALM), random_samples(*LENGTHS)
-    truth, stock = alone(model, samples), alone(model.bfloat16(), samples)
+    truth, unpatched = alone(model, samples), alone(model.bfloat16(), samples)
     rope_patch.apply(strict=True)
     for batch in (pack(samples), pack(samples[:4], samples[4:], left=2)):
         told.clear()
-        assert_as_close(together(model, batch, use_cache=use_cache), stock, truth)
+        assert_as_close(together(model, batch, use_cache=use_cache), unpatched, truth)
         assert told == [True]

@@ -93,8 +93,8 @@ def with_hub_kernels(model, listens=True):
     if not hasattr(modeling.torch_chunk_gated_delta_rule, "kernel_layer_name"):
         pytest.skip("this transformers binds no hub kernel to linear attention")
     plain_conv, plain_rule = (
-        inspect.unwrap(inspect.getclosurevars(type(each).forward).nonlocals["func"])
-        for each in (modeling.causal_conv1d_fn, modeling.torch_chunk_gated_delta_rule)
+        inspect.unwrap(inspect.getclosurevars(type(kernel_module).forward).nonlocals["func"])
+        for kernel_module in (modeling.causal_conv1d_fn, modeling.torch_chunk_gated_delta_rule)
     )
     calls = []
 
@@ -102,8 +102,8 @@ def with_hub_kernels(model, listens=True):
         calls.append(hidden_states)
         if (samples := kwargs.get("seq_idx")) is None:
             return plain_conv(hidden_states, weight, bias, activation)
-        parts = (row.split(each.unique_consecutive(return_counts=True)[1].tolist(), 1)
-                 for row, each in zip(hidden_states, samples, strict=True))  # fmt: skip
+        parts = (row.split(sample_ids.unique_consecutive(return_counts=True)[1].tolist(), 1)
+                 for row, sample_ids in zip(hidden_states, samples, strict=True))  # fmt: skip
         return torch.cat([torch.cat([plain_conv(x[None], weight, bias, activation) for x in row], 2) for row in parts])
 
     def deaf(self, query, key, value, g, beta, chunk_size=64, initial_state=None, output_final_state=False,

@@ -14,16 +14,16 @@ pytestmark = pytest.mark.stacks
 RESTARTS_AFTER_A_CACHE = STACK in ("tf-5.3", "tf-5.5")
 
 
-@pytest.mark.parametrize("route", ["sdpa", "flash", "varlen"])
+@pytest.mark.parametrize("backend", ["sdpa", "flash", "varlen"])
 @pytest.mark.parametrize("family", families("llama", "qwen3_vl", "qwen3_5"))
-def test_a_mask_that_numbers_its_samples(family, route, monkeypatch):
-    model, samples = model_for(family, route, monkeypatch), random_samples(3, 1, 4, 5)
+def test_a_mask_that_numbers_its_samples(family, backend, monkeypatch):
+    model, samples = model_for(family, backend, monkeypatch), random_samples(3, 1, 4, 5)
     expected = alone(model_for(family), samples)
     rope_patch.apply(strict=True)
     batch = pack(samples[:3], samples[3:])
     batch["attention_mask"] = torch.tensor([[1, 1, 1, 2, 3, 3, 3, 3], [2, 2, 2, 2, 2, 0, 0, 0]], device=DEVICE)
-    for each in (batch, without(batch, "position_ids")):
-        assert_same(together(model, each, use_cache=False), expected)
+    for variant in (batch, without(batch, "position_ids")):
+        assert_same(together(model, variant, use_cache=False), expected)
     assert rope_patch.status().repairs["packed samples"] == 2
 
 
@@ -40,8 +40,8 @@ def test_packed_images(family, marking):
     rope_patch.apply(strict=True)
     numbers = torch.tensor([[index + 1 for index, sample in enumerate(samples) for _ in sample.ids]], device=DEVICE)
     ids, positions = (
-        [token for each in samples for token in each.ids],
-        torch.cat([each.positions for each in samples], 1),
+        [token for sample in samples for token in sample.ids],
+        torch.cat([sample.positions for sample in samples], 1),
     )
     marks = {"attention_mask": numbers} if marking == "numbered mask" else {"position_ids": positions[:, None]}
     logits = model(input_ids=torch.tensor([ids], device=DEVICE), **marks, **media_of(samples)).logits

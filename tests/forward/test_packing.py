@@ -1,4 +1,4 @@
-"""Each packed sample scores as it does alone on stock, in logits and gradients."""
+"""Each packed sample scores as it does alone unpatched, in logits and gradients."""
 
 import functools
 
@@ -21,7 +21,7 @@ from tests.forward.samples import (
 )
 from tests.support.stack import DEVICE, families
 
-ROUTES = ["sdpa", "eager", "flash", "varlen"]
+BACKENDS = ["sdpa", "eager", "flash", "varlen"]
 MAIN = families("llama", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
 
 
@@ -32,10 +32,10 @@ def scores_alone(family, *lengths):
 
 
 @pytest.mark.stacks
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("family", families())
-def test_every_way_of_packing(family, route, monkeypatch):
-    model = model_for(family, route, monkeypatch)
+def test_every_way_of_packing(family, backend, monkeypatch):
+    model = model_for(family, backend, monkeypatch)
     samples = random_samples(5, 1, 2, 1, 7)
     expected = scores_alone(family, 5, 1, 2, 1, 7)
     rope_patch.apply(strict=True)
@@ -45,15 +45,15 @@ def test_every_way_of_packing(family, route, monkeypatch):
     assert_same(together(model, row, use_cache=False), expected)
     assert_same(together(model, without(rows, "attention_mask"), **offsets_of(samples), use_cache=False), expected)
     assert_same(together(model, pack(samples[:2], samples[2:], left=2)), expected)
-    if route == "varlen":
+    if backend == "varlen":
         attention_layers = 1 if family.startswith("qwen3_5") else 2
         assert model.varlen_calls == [[0, 5, 6, 8, 9, 16]] * 4 * attention_layers
 
 
-@pytest.mark.parametrize("route", ["sdpa", "varlen"])
+@pytest.mark.parametrize("backend", ["sdpa", "varlen"])
 @pytest.mark.parametrize("family", families("qwen3", "qwen3_5"))
-def test_random_lengths(family, route, monkeypatch):
-    model = model_for(family, route, monkeypatch)
+def test_random_lengths(family, backend, monkeypatch):
+    model = model_for(family, backend, monkeypatch)
     rope_patch.apply(strict=True)
 
     @settings(max_examples=6)
@@ -70,15 +70,15 @@ def test_random_lengths(family, route, monkeypatch):
     check()
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("family", "config"),
     [("mistral", {}), ("qwen3", {"use_sliding_window": True, "max_window_layers": 1})],
     ids=["all-layers", "one-layer"],
 )
 @pytest.mark.stacks
-def test_sliding_windows(family, config, route, monkeypatch):
-    model = model_for(family, route, monkeypatch, sliding_window=3, **config)
+def test_sliding_windows(family, config, backend, monkeypatch):
+    model = model_for(family, backend, monkeypatch, sliding_window=3, **config)
     samples = random_samples(7, 2, 6)
     expected = alone(model_for(family, sliding_window=3, **config), samples)
     rope_patch.apply(strict=True)
@@ -86,11 +86,11 @@ def test_sliding_windows(family, config, route, monkeypatch):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("route", ["varlen", "flash"])
+@pytest.mark.parametrize("backend", ["varlen", "flash"])
 @pytest.mark.parametrize("family", families("qwen3", "qwen3_5"))
 @pytest.mark.stacks
-def test_checkpointed_layers_keep_their_own_batch(family, route, reentrant, monkeypatch):
-    model = model_for(family, route, monkeypatch).train()
+def test_checkpointed_layers_keep_their_own_batch(family, backend, reentrant, monkeypatch):
+    model = model_for(family, backend, monkeypatch).train()
     first, second = random_samples(3, 6), random_samples(7, 2)
     expected = alone(model_for(family), first + second)
     rope_patch.apply(strict=True)
@@ -99,27 +99,27 @@ def test_checkpointed_layers_keep_their_own_batch(family, route, reentrant, monk
     assert_same(scores(model, torch.cat(logits)), expected)
 
 
-@pytest.mark.parametrize("route", ["sdpa", "flash"])
+@pytest.mark.parametrize("backend", ["sdpa", "flash"])
 @pytest.mark.parametrize("family", MAIN)
 @pytest.mark.stacks
-def test_an_offset_or_a_gap_is_no_boundary(family, route, monkeypatch):
+def test_an_offset_or_a_gap_is_no_boundary(family, backend, monkeypatch):
     ids = random_samples(6)[0][None]
     batch = {"input_ids": ids, "position_ids": torch.tensor([[3, 4, 9, 10, 10, 20]], device=DEVICE)}
     expected = together(model_for(family), batch, attention_mask=torch.ones_like(ids))
     rope_patch.apply(strict=True)
-    assert_same(together(model_for(family, route, monkeypatch), batch, use_cache=False), expected)
+    assert_same(together(model_for(family, backend, monkeypatch), batch, use_cache=False), expected)
 
 
-@pytest.mark.parametrize("route", ["sdpa", "flash"])
+@pytest.mark.parametrize("backend", ["sdpa", "flash"])
 @pytest.mark.parametrize("family", families("qwen2_5_vl", "qwen3_vl", "qwen3_5"))
 @pytest.mark.stacks
-def test_multimodal_rows_are_no_boundary(family, route, monkeypatch):
+def test_multimodal_rows_are_no_boundary(family, backend, monkeypatch):
     ids = random_samples(7)[0][None]
     rows = torch.tensor([[0, 1, 1, 1, 1, 3, 4], [0, 1, 1, 2, 2, 3, 4], [0, 1, 2, 1, 2, 3, 4]], device=DEVICE)
     batch = {"input_ids": ids, "position_ids": rows[:, None]}
     expected = together(model_for(family), batch, attention_mask=torch.ones_like(ids))
     rope_patch.apply(strict=True)
-    assert_same(together(model_for(family, route, monkeypatch), batch, use_cache=False), expected)
+    assert_same(together(model_for(family, backend, monkeypatch), batch, use_cache=False), expected)
 
 
 @pytest.mark.parametrize("family", MAIN)
@@ -176,7 +176,7 @@ def test_key_offsets_must_match():
 
 
 @pytest.mark.stacks
-def test_a_repair_is_counted_only_where_stock_is_wrong():
+def test_a_repair_is_counted_only_where_unpatched_code_is_wrong():
     model, samples = (
         model_for("qwen3", sliding_window=3, use_sliding_window=True, max_window_layers=1),
         random_samples(3, 4),

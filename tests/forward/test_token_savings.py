@@ -19,7 +19,7 @@ from tests.support.models import inputs_of, said_of
 from tests.support.stack import DEVICE, families
 
 pytestmark = pytest.mark.stacks
-ROUTES = ["sdpa", "eager", "flash", "varlen"]
+BACKENDS = ["sdpa", "eager", "flash", "varlen"]
 
 
 def tokens_run(run):
@@ -53,12 +53,12 @@ def random_batch(family, draw):
     return batch
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("family", families("qwen3", "mistral", "qwen3_moe", "qwen2_5_vl", "qwen3_vl", "qwen3_5"))
-def test_random_batches(family, route, monkeypatch):
-    model = model_for(family, route, monkeypatch, **{"sliding_window": 3} if family == "mistral" else {})
+def test_random_batches(family, backend, monkeypatch):
+    model = model_for(family, backend, monkeypatch, **{"sliding_window": 3} if family == "mistral" else {})
     rope_patch.apply(strict=True)
-    draw, saved = random.Random(f"{family} {route}"), 0
+    draw, saved = random.Random(f"{family} {backend}"), 0
     for _ in range(4):
         batch = random_batch(family, draw)
         found, run = tokens_run(lambda: together(model, batch))  # noqa: B023
@@ -67,9 +67,9 @@ def test_random_batches(family, route, monkeypatch):
     assert saved > 0
 
 
-@pytest.mark.parametrize("route", ["sdpa", "varlen"])
-def test_the_work_is_that_of_the_distinct_tokens(route, monkeypatch):
-    model, batch = model_for("qwen3", route, monkeypatch), group()
+@pytest.mark.parametrize("backend", ["sdpa", "varlen"])
+def test_the_work_is_that_of_the_distinct_tokens(backend, monkeypatch):
+    model, batch = model_for("qwen3", backend, monkeypatch), group()
     rope_patch.apply(strict=True)
 
     def projections():
@@ -79,7 +79,7 @@ def test_the_work_is_that_of_the_distinct_tokens(route, monkeypatch):
 
     flops, run = tokens_run(projections)
     assert run == 6 + 3 + 5 + 1 and flops / projections() == run / batch["input_ids"].numel()
-    assert route == "sdpa" or model.varlen_calls[0][-1] == run
+    assert backend == "sdpa" or model.varlen_calls[0][-1] == run
 
 
 @pytest.mark.parametrize("family", families("qwen2_5_vl", "qwen3_vl"))
@@ -115,15 +115,15 @@ def test_hidden_states_and_the_balancing_loss_of_every_row():
     (found, run), expected = tokens_run(lambda: model(**batch, **options)), model(**batch, **options)
     assert run == 15
     torch.testing.assert_close(found.aux_loss, expected.aux_loss)
-    for ours, stocks in zip(found.hidden_states, expected.hidden_states, strict=True):
-        torch.testing.assert_close(ours[real], stocks[real], atol=1e-4, rtol=1e-4)
+    for ours, unpatched_result in zip(found.hidden_states, expected.hidden_states, strict=True):
+        torch.testing.assert_close(ours[real], unpatched_result[real], atol=1e-4, rtol=1e-4)
         assert not ours[~real].any()
 
 
-@pytest.mark.parametrize("route", ["sdpa", "eager", "varlen"])
+@pytest.mark.parametrize("backend", ["sdpa", "eager", "varlen"])
 @pytest.mark.parametrize("why", ["unmasked labels", "first token after left padding", "skip"])
-def test_where_the_padding_is_needed_it_is_stocks_and_the_prompt_is_still_shared(why, route, monkeypatch):
-    model, batch = model_for("qwen3", route, monkeypatch), group()
+def test_where_the_padding_is_needed_it_is_unchanged_and_the_prompt_is_still_shared(why, backend, monkeypatch):
+    model, batch = model_for("qwen3", backend, monkeypatch), group()
     batch["labels"] = batch["input_ids"].masked_fill((batch["attention_mask"] == 0) & (why != "unmasked labels"), -100)
     expected = model(**batch)
     rope_patch.apply(strict=True, skip=["dropped_padding"] * (why == "skip"))
@@ -207,7 +207,7 @@ def test_virtual_tokens(method):
     assert_same(scores(model, tokens_run(lambda: model(**batch).loss)[0]), scores(model, model(**batch).loss))
 
 
-def test_outside_the_block_the_padding_is_stocks_and_generation_inside_it_is_too():
+def test_outside_the_block_the_padding_is_unchanged_and_generation_inside_it_is_too():
     model, batch = model_for("qwen3"), group(completions=(2, 2))
     expected, tokens = model(**batch).logits, model.generate(**batch, max_new_tokens=3, do_sample=False)
     with pytest.raises(rope_patch.RopePatchError, match=r"Call rope_patch.apply\(\) first"):
@@ -228,13 +228,13 @@ def test_on_the_real_kernels_in_bf16(family):
         batch = collate(
             [Sample(family).text(9).image(12, 12).text(30).text(length) for length in (150, 1, 67)], "right"
         )
-    # Stock's own layers, with the plugin only for the images' positions.
+    # The unpatched layers, with the plugin only for the images' positions.
     rope_patch.apply(strict=True, skip=["rope", "qk_norm_rope", "vision_rope", "varlen_vision"])
-    truth, stock = (together(model.to(dtype), batch) for dtype in (torch.float32, torch.bfloat16))
+    truth, unpatched = (together(model.to(dtype), batch) for dtype in (torch.float32, torch.bfloat16))
     rope_patch.apply(skip=[])
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         found, run = tokens_run(lambda: together(model, batch))
     assert run < batch["attention_mask"].sum() and "torch_attn::_varlen_attn" in {
         event.name for event in profile.events()
     }
-    assert_as_close(found, stock, truth)
+    assert_as_close(found, unpatched, truth)

@@ -1,4 +1,4 @@
-"""Tracers and models without values get stock's results."""
+"""Tracers and models without values get the unpatched results."""
 
 import pytest
 import torch
@@ -39,7 +39,7 @@ def test_a_tracer_in_the_first_forward(family, tracer, triton_backend):
     try:
         expected = traced()
     except Exception as error:
-        pytest.skip(f"stock cannot do this here: {type(error).__name__}")
+        pytest.skip(f"unpatched code cannot do this here: {type(error).__name__}")
     rope_patch.apply(strict=True)
     torch.testing.assert_close(traced(), expected, atol=1e-3, rtol=1e-3)
 

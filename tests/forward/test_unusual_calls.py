@@ -31,7 +31,7 @@ pytestmark = pytest.mark.stacks
 @pytest.mark.parametrize("masked", [True, False])
 @pytest.mark.parametrize("positions", [[0, 0, 1, 1], [0, 1, 2, 1], [0, 2, 3, 1], [0, 0, 0, 0]], ids=str)
 @pytest.mark.parametrize("family", families("llama", "qwen3_vl", "qwen3_5"))
-def test_positions_that_are_not_packing_get_stocks_reading(family, positions, masked, caplog):
+def test_positions_that_are_not_packing_get_the_unpatched_reading(family, positions, masked, caplog):
     model, ids = model_for(family), random_samples(4)[0][None]
     batch = {"input_ids": ids, "position_ids": torch.tensor([positions], device=DEVICE)}
     batch["attention_mask"] = torch.ones_like(ids) if masked else None
@@ -43,9 +43,9 @@ def test_positions_that_are_not_packing_get_stocks_reading(family, positions, ma
     assert caplog.text.count("pass cu_seq_lens_q") == 1
 
 
-@pytest.mark.parametrize("route", ["sdpa", "varlen", "flash"])
-def test_cu_seq_lens_may_count_only_the_unmasked_tokens(route, monkeypatch):
-    model, samples = model_for("llama", route, monkeypatch), random_samples(3, 2, 4)
+@pytest.mark.parametrize("backend", ["sdpa", "varlen", "flash"])
+def test_cu_seq_lens_may_count_only_the_unmasked_tokens(backend, monkeypatch):
+    model, samples = model_for("llama", backend, monkeypatch), random_samples(3, 2, 4)
     expected = alone(model_for("llama"), samples)
     rope_patch.apply(strict=True)
     batch = pack(samples[:2], samples[2:], left=1)

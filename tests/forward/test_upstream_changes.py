@@ -16,7 +16,7 @@ from tests.support.stack import families
 
 
 def entry(patch, family):
-    return next(each for each in rope_patch.status().entries if (each.name, each.target) == (patch, family))
+    return next(item for item in rope_patch.status().entries if (item.name, item.target) == (patch, family))
 
 
 def rewrite(monkeypatch, family, class_name, old, new, namespace=None):
@@ -65,14 +65,14 @@ def test_another_librarys_forward_is_not_wrapped(author, state, monkeypatch):
 def test_a_mask_builder_put_back_by_others_gets_an_ordinary_mask(monkeypatch):
     model, batch = model_for("llama"), pack(random_samples(4), random_samples(2))
     module, expected = inspect.getmodule(model), together(model, batch)
-    stock = module.create_causal_mask
+    unpatched = module.create_causal_mask
     rope_patch.apply(strict=True)
-    module.create_causal_mask = stock
+    module.create_causal_mask = unpatched
     assert_same(together(model, batch), expected)
     assert entry("packing", "llama").state == "replaced"
 
 
-def test_an_unknown_attention_function_gets_stocks_arguments(monkeypatch):
+def test_an_unknown_attention_function_gets_the_unpatched_arguments(monkeypatch):
     seen, sdpa = [], ALL_ATTENTION_FUNCTIONS["sdpa"]
     model = model_for("llama")
     monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "ring", lambda *a, **k: seen.append(k) or sdpa(*a, **k))
@@ -100,7 +100,7 @@ def test_nothing_is_left_in_the_library_or_the_model(family, monkeypatch):
 
     def state():
         module = inspect.getmodule(model)
-        attributes = [set(vars(each)) for each in (*model.modules(), model.config.get_text_config())]
+        attributes = [set(vars(module)) for module in (*model.modules(), model.config.get_text_config())]
         return attributes, set(ALL_ATTENTION_FUNCTIONS), id(module.ALL_ATTENTION_FUNCTIONS), module.create_causal_mask
 
     model(**pack(random_samples(3)))

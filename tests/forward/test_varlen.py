@@ -46,7 +46,7 @@ def test_a_tower_makes_one_call_a_layer(family, monkeypatch):
         ("llama", {}, ["11011", "11111"], []),
     ],
 )
-def test_padded_rows_equal_stock_at_the_padding_too(family, config, mask, calls, monkeypatch):
+def test_padded_rows_equal_unpatched_at_the_padding_too(family, config, mask, calls, monkeypatch):
     model = model_for(family, "varlen", monkeypatch, **config)
     mask = torch.tensor([list(map(int, row)) for row in mask], device=DEVICE)
     batch = {"input_ids": torch.stack(random_samples(*[5] * len(mask))), "attention_mask": mask}

@@ -68,7 +68,7 @@ def test_linear_attention_keeps_its_state_over_a_chunked_prefill(family, caplog)
 
 @pytest.mark.stacks
 @pytest.mark.skipif(STACK not in ("newest", "tf-5.17"), reason="the older ones cannot build the small models")
-def test_other_recurrent_layers_generate_as_on_stock_and_their_chunks_are_named(caplog):
+def test_other_recurrent_layers_generate_as_unpatched_and_their_chunks_are_named(caplog):
     mamba, options = build("mamba").to(DEVICE), {"max_new_tokens": 2, "do_sample": False}
     expected = mamba.generate(IDS, **options)
     rope_patch.apply(strict=True)

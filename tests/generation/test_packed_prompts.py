@@ -44,11 +44,11 @@ def test_flash_generates_from_an_image(family, monkeypatch):
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("route", ["sdpa", "eager"])
+@pytest.mark.parametrize("backend", ["sdpa", "eager"])
 @pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
 @torch.no_grad()
-def test_a_packed_row_fed_in_two_parts(route, static):
-    model, samples = model_for("llama", route), random_samples(5, 3, 2)
+def test_a_packed_row_fed_in_two_parts(backend, static):
+    model, samples = model_for("llama", backend), random_samples(5, 3, 2)
     expected = torch.cat([model(sample[None]).logits for sample in samples], 1)
     rope_patch.apply(strict=True)
     cache = transformers.StaticCache(model.config, max_cache_len=16) if static else transformers.DynamicCache()

@@ -1,4 +1,4 @@
-"""Generation and caches: each request is numbered from its own history, whatever the model did in between."""
+"""Generation and caches: each request's positions come from its own history, whatever the model did in between."""
 
 import copy
 import threading

@@ -40,7 +40,7 @@ SETTINGS = {
 
 
 def build(name, **changes):
-    """Raises if the model cannot be built, or if stock cannot run it."""
+    """Raises if the model cannot be built, or if unpatched code cannot run it."""
     config = shrunk(transformers.AutoConfig.for_model(name), **SETTINGS.get(name, {}), **changes)
     with torch.device("meta"):
         size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()

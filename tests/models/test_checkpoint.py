@@ -20,7 +20,7 @@ NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 @pytest.mark.sweep
 @pytest.mark.skipif(STACK != "newest" or DEVICE != "cpu", reason="downloads a checkpoint")
-def test_a_lora_step_of_smolvlm_on_a_packed_row_equals_stocks_on_padded_ones():
+def test_a_lora_step_of_smolvlm_on_a_packed_row_equals_unpatched_on_padded_ones():
     processor = transformers.AutoProcessor.from_pretrained(NAME, do_image_splitting=False)
     model = transformers.AutoModelForImageTextToText.from_pretrained(NAME, dtype=torch.float32)
     torch.manual_seed(0)

@@ -29,7 +29,7 @@ def only_built_in_families():
 
 
 @pytest.fixture
-def look_alike(tmp_path, monkeypatch):
+def copied_family(tmp_path, monkeypatch):
     """A stand-in for remote code: Qwen3-VL's source in a module of its own, with one edit."""
 
     def build(old="", new=""):
@@ -57,8 +57,8 @@ def samples():
 
 
 @torch.no_grad()
-def test_a_true_look_alike_is_repaired(look_alike):
-    model, batch = look_alike(), collate(samples())
+def test_a_true_copy_of_a_family_is_repaired(copied_family):
+    model, batch = copied_family(), collate(samples())
     expected = [logits_alone(model, sample) for sample in samples()]
     rope_patch.apply(strict=True)
     assert_rows_match(model(**batch).logits, batch["attention_mask"], expected)
@@ -85,8 +85,8 @@ def test_a_true_look_alike_is_repaired(look_alike):
     ids=["other positions", "scaled positions", "other attention"],
 )
 @torch.no_grad()
-def test_one_that_differs_keeps_its_own_results(look_alike, old, new, patch, reason, monkeypatch):
-    model, batch = look_alike(old, new), {**collate(samples()), "mm_token_type_ids": types_of(samples())}
+def test_one_that_differs_keeps_its_own_results(copied_family, old, new, patch, reason, monkeypatch):
+    model, batch = copied_family(old, new), {**collate(samples()), "mm_token_type_ids": types_of(samples())}
     expected, real = model(**batch).logits, batch["attention_mask"].bool()
     kernels.watch_varlen(monkeypatch)
     rope_patch.apply()

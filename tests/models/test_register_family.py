@@ -1,4 +1,4 @@
-"""A look-alike that is registered scores as on stock, and each patch that would change that is skipped."""
+"""A registered family keeps its unpatched scores, and each patch that would change that is skipped."""
 
 import pytest
 import torch
@@ -39,7 +39,7 @@ def test_it_does_no_harm(name, like, prefix, skipped):
     expected = alone(model, samples)
     rope_patch.register_family(name, like=like, prefix=prefix)
     report = rope_patch.apply()
-    assert {each.name for each in report.entries if (each.target, each.state) == (name, "skipped")} == skipped
+    assert {patch.name for patch in report.entries if (patch.target, patch.state) == (name, "skipped")} == skipped
     assert all(entry(patch, name).detail for patch in skipped) and report.repairs == {}
     with trial.counted_kernels() as kernels:
         assert_same(alone(model, samples), expected)

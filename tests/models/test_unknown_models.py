@@ -49,7 +49,9 @@ class RemoteForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
 def test_remote_code_is_unpacked_and_named_once(caplog):
     model, samples = RemoteForCausalLM().to(DEVICE), random_samples(5, 1, 3)
     expected = alone(model, samples)
-    losses = [model(each[None], labels=each[None]).loss * (len(each) - 1) for each in samples if len(each) > 1]
+    losses = [
+        model(sample[None], labels=sample[None]).loss * (len(sample) - 1) for sample in samples if len(sample) > 1
+    ]
     report = rope_patch.apply(model, strict=True)
     for batch in (pack(samples), pack(samples[:2], samples[2:], left=1)):
         assert_same(together(model, batch), expected)
@@ -112,7 +114,7 @@ def test_positions_reach_a_backbone_that_takes_none_through_peft():
 
 def test_an_unpacked_moe_has_the_balancing_loss_of_its_samples():
     model, samples = build("jamba").to(DEVICE), random_samples(5, 1, 3)
-    expected = model(**pack(*[[each] for each in samples]), output_router_logits=True).aux_loss
+    expected = model(**pack(*[[sample] for sample in samples]), output_router_logits=True).aux_loss
     rope_patch.apply(strict=True)
     torch.testing.assert_close(model(**pack(samples), output_router_logits=True).aux_loss, expected)
 

@@ -19,11 +19,11 @@ from tests.models.models import build
 from tests.support.stack import DEVICE
 
 SAMPLES = random_samples(9, 1, 3, 11)
-# Padded on both sides, with a beginning in common.
+# Padded on both sides, with a common prefix.
 ALIKE = without(pack([SAMPLES[0], SAMPLES[2]], [SAMPLES[0], SAMPLES[3]], [SAMPLES[2]], left=2), "position_ids")
 # In fp32. Some architectures do not scale their attention scores, which makes much of a rounding.
 BOUND = 2e-3
-ROUTES = {"packed samples": "masks", "unpacked samples": "unpacked"}
+METHODS = {"packed samples": "masks", "unpacked samples": "unpacked"}
 
 
 @dataclass
@@ -39,7 +39,7 @@ def _scored(model, batch, **options):
 
 
 def _alone(model):
-    return scores(model, torch.cat([model(**pack([each]), use_cache=False).logits[0] for each in SAMPLES]))
+    return scores(model, torch.cat([model(**pack([sample]), use_cache=False).logits[0] for sample in SAMPLES]))
 
 
 def _worst(found, expected):
@@ -50,7 +50,7 @@ def _worst(found, expected):
 
 @contextlib.contextmanager
 def counted_kernels():
-    """Counts kernel calls. Off a GPU their PyTorch twins stand in, since the interpreter is slow and has no bf16."""
+    """Counts kernel calls. Off a GPU their PyTorch versions stand in, since the interpreter is slow and has no bf16."""
     calls, run = set(), _dispatch.run
 
     def counted(reference, by_kernel, *arguments):
@@ -72,7 +72,7 @@ def _notices():
         logging.getLogger("rope_patch").removeHandler(handler)
 
 
-def _runs_on_stock(call):
+def _runs_unpatched(call):
     try:
         return call()
     except Exception:
@@ -81,17 +81,17 @@ def _runs_on_stock(call):
 
 def run(name):
     rope_patch.revert()
-    padded = pack(*[[each] for each in SAMPLES])
+    padded = pack(*[[sample] for sample in SAMPLES])
     try:
         model = build(name).to(DEVICE)
         alone, as_rows = _alone(model), _scored(model, padded, use_cache=False)
         alike = _scored(model, ALIKE, use_cache=False)
     except Exception as error:
-        return Finding(f"stock fails with {type(error).__name__}")
+        return Finding(f"unpatched code fails with {type(error).__name__}")
     rounded = build(name).to(DEVICE)
     for weight in rounded.parameters():
         weight.data = weight.data.bfloat16() if weight.is_floating_point() else weight.data
-    in_bf16 = _runs_on_stock(lambda: _scored(rounded, padded, use_cache=False))
+    in_bf16 = _runs_unpatched(lambda: _scored(rounded, padded, use_cache=False))
     row, rows = pack(SAMPLES), pack(SAMPLES[:2], SAMPLES[2:], left=2)
     cases = {
         "a mask": (row, {"use_cache": False}),
@@ -99,9 +99,9 @@ def run(name):
         "padding and the default cache": (rows, {}),
     }
     with_cache = lambda: {"past_key_values": transformers.DynamicCache(config=model.config)}  # noqa: E731
-    if _runs_on_stock(lambda: model(input_ids=SAMPLES[0][None], **with_cache())) is not None:
+    if _runs_unpatched(lambda: model(input_ids=SAMPLES[0][None], **with_cache())) is not None:
         cases["a cache"] = (without(row, "attention_mask"), with_cache())
-    if _runs_on_stock(lambda: model(input_ids=SAMPLES[0][None])) is None:
+    if _runs_unpatched(lambda: model(input_ids=SAMPLES[0][None])) is None:
         cases["padding and the default cache"] = (rows, {"use_cache": False})
 
     wrong = []
@@ -119,7 +119,7 @@ def run(name):
             expect("unpacked", lambda: _scored(model, padded, use_cache=False), as_rows, 1e-6)
         for case, (batch, options) in cases.items():
             expect(f"packed with {case}", lambda: _scored(model, batch, **options), alone, BOUND)  # noqa: B023
-        routes = [ROUTES[kind] for kind in rope_patch.status().repairs if kind in ROUTES]
+        methods = [METHODS[kind] for kind in rope_patch.status().repairs if kind in METHODS]
         with counted_kernels() as kernels, pytest.MonkeyPatch.context() as patch:
             varlen = watch_varlen(patch)
             expect("fast paths", lambda: _scored(model, row, use_cache=False), alone, BOUND)
@@ -128,11 +128,11 @@ def run(name):
                 expect("each token once", lambda: _scored(model, ALIKE, use_cache=False), alike, BOUND)
             once = ["once"] * bool(optimisations.share_saved(saved))
             if in_bf16 is not None and (kernels or varlen):
-                # Stock's own distance from fp32 says how much is rounding.
-                logits = lambda each: {"logits": each["logits"]}  # noqa: E731
+                # The unpatched distance from fp32 says how much is rounding.
+                logits = lambda result: {"logits": result["logits"]}  # noqa: E731
                 bound = 3 * _worst(logits(in_bf16), logits(alone)) + 0.01
                 expect("fast paths in bf16", lambda: _scored(rounded, row, use_cache=False), logits(alone), bound)
     rope_patch.revert()
     if any("cannot be unpacked" in notice for notice in said):
-        return Finding("notice", wrong=[each for each in wrong if not each.startswith(("packed", "fast"))])
-    return Finding(max(routes, default="unpatched"), [*sorted(kernels), *["varlen"] * bool(varlen), *once], wrong)
+        return Finding("notice", wrong=[failure for failure in wrong if not failure.startswith(("packed", "fast"))])
+    return Finding(max(methods, default="unpatched"), [*sorted(kernels), *["varlen"] * bool(varlen), *once], wrong)

@@ -12,8 +12,8 @@ POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32"}
 
 def build(kernel, programs, tensors, scalars, constants, warps):
     names = kernel.jitted.arg_names
-    kinds = [POINTERS[each.dtype] for each in tensors]
-    kinds += [each.annotation_type or "fp32" for each in kernel.jitted.params[len(tensors) :][: len(scalars)]]
+    kinds = [POINTERS[tensor.dtype] for tensor in tensors]
+    kinds += [tensor.annotation_type or "fp32" for tensor in kernel.jitted.params[len(tensors) :][: len(scalars)]]
     source = ASTSource(
         kernel.jitted,
         dict(zip(names, kinds + ["constexpr"] * len(constants), strict=True)),

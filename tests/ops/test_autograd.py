@@ -1,4 +1,4 @@
-"""Whatever works on stock's plain tensor maths works on the kernels."""
+"""Whatever works on the unpatched plain tensor maths works on the kernels."""
 
 import pytest
 import torch

@@ -36,7 +36,7 @@ def check_rope(q, k, cos, sin, interleaved=False, grad_layout="contiguous"):
 
 
 def check_norm_rope(q, k, cos, sin, offset=0.0, trained=(True, True), grad_layout="contiguous"):
-    weights = [torch.randn(q.shape[-1], device=DEVICE).to(q.dtype).requires_grad_(each) for each in trained]
+    weights = [torch.randn(q.shape[-1], device=DEVICE).to(q.dtype).requires_grad_(flag) for flag in trained]
     assert_matches(
         lambda *x: ops.qk_norm_rope(*x, cos, sin, eps=1e-2, weight_offset=offset, rotary_dim=cos.shape[-1]),
         lambda q, k, a, b: [truth.rotate(truth.norm(x, w + offset, 1e-2), cos, sin) for x, w in ((q, a), (k, b))],
@@ -144,21 +144,21 @@ def test_the_two_halves_of_a_table_may_differ(triton_backend, monkeypatch):
     torch.testing.assert_close(by_kernel, run(), atol=1e-4, rtol=1e-4)
 
 
-def test_bf16_error_is_no_larger_than_stocks(backend):
-    from transformers.models.qwen3 import modeling_qwen3 as stock
+def test_bf16_error_is_no_larger_than_unpatched(backend):
+    from transformers.models.qwen3 import modeling_qwen3 as unpatched
 
     if backend == "triton" and DEVICE == "cpu":
         pytest.skip("the interpreter truncates to bf16 where a GPU rounds")
     q, k = tensor((2, 16, 4, 128), torch.bfloat16), tensor((2, 16, 2, 128), torch.bfloat16)
     cos, sin = table(2, 16, 128, torch.bfloat16)
-    layer = stock.Qwen3RMSNorm(128).to(DEVICE, torch.bfloat16)
+    layer = unpatched.Qwen3RMSNorm(128).to(DEVICE, torch.bfloat16)
     torch.nn.init.normal_(layer.weight, 1, 0.3)
     incoming, wide = torch.randn_like(q), q.detach().double().requires_grad_()
     cases = [
-        (ops.rope(q, k, cos, sin), stock.apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim=2), wide),
+        (ops.rope(q, k, cos, sin), unpatched.apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim=2), wide),
         (
             ops.qk_norm_rope(q, k, layer.weight, layer.weight, cos, sin, eps=1e-6),
-            stock.apply_rotary_pos_emb(layer(q), layer(k), cos, sin, unsqueeze_dim=2),
+            unpatched.apply_rotary_pos_emb(layer(q), layer(k), cos, sin, unsqueeze_dim=2),
             truth.norm(wide, layer.weight.double(), 1e-6),
         ),
     ]

@@ -36,7 +36,7 @@ def snapshot():
             for key, value in list(vars(module).items()):
                 found[name, key] = value
                 if isinstance(value, type):
-                    found.update({(name, key, inner): each for inner, each in vars(value).items()})
+                    found.update({(name, key, inner): item for inner, item in vars(value).items()})
     return found
 
 
@@ -53,7 +53,7 @@ def test_every_patch_installs_on_this_stack_and_revert_leaves_no_trace():
     rope_patch.revert()
     before = snapshot()
     report = rope_patch.apply(strict=True)
-    assert {each.state for each in report.entries if each.target in FAMILIES} <= {"active", "not needed"}
+    assert {patch.state for patch in report.entries if patch.target in FAMILIES} <= {"active", "not needed"}
     assert any(before.get(key) is not value for key, value in snapshot().items())
     rope_patch.apply(skip=["rope"])
     rope_patch.revert()
@@ -108,7 +108,7 @@ def test_patches_install_whatever_modes_are_on():
             report = rope_patch.apply()
         finally:
             torch.set_default_dtype(torch.float32)
-    assert [each for each in report.entries if each.state == "skipped"] == []
+    assert [patch for patch in report.entries if patch.state == "skipped"] == []
 
 
 def test_skip_and_families_hold_until_revert(triton_backend):
@@ -155,12 +155,12 @@ def test_a_family_of_ones_own(triton_backend):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.GraniteConfig(vocab_size=300, num_hidden_layers=1, initializer_range=0.3, **sizes)
     model, batch = transformers.GraniteModel(config).to(DEVICE), padded_batch("llama", "right")
-    stock = model(**batch).last_hidden_state
+    unpatched = model(**batch).last_hidden_state
     rope_patch.apply(strict=True)
     try:
         rope_patch.register_family("granite", like="llama", prefix="Granite")
         with count_launches() as launches:
-            torch.testing.assert_close(model(**batch).last_hidden_state, stock, atol=1e-4, rtol=1e-4)
+            torch.testing.assert_close(model(**batch).last_hidden_state, unpatched, atol=1e-4, rtol=1e-4)
         assert launches == {"rope": 1}
     finally:
         del FAMILIES["granite"]

@@ -17,26 +17,26 @@ def adding(letter):
 
 @given(st.permutations(range(4)))
 def test_wrappers_on_one_function_can_be_undone_in_any_order(order):
-    def stock():
+    def unpatched():
         return ""
 
-    owner, ledgers, left = types.SimpleNamespace(f=stock), [Ledger() for _ in order], "0123"
+    owner, ledgers, left = types.SimpleNamespace(f=unpatched), [Ledger() for _ in order], "0123"
     for index, ledger in enumerate(ledgers):
         ledger.wrap(owner, "f", adding(str(index)))
     for index in order:
         assert owner.f() == left and not ledgers[index].displaced()
         ledgers[index].undo()
         left = left.replace(str(index), "")
-    assert owner.f is stock
+    assert owner.f is unpatched
 
 
 def test_a_wrapper_laid_over_ours_stays_and_no_longer_reaches_us():
-    owner, ledger = types.SimpleNamespace(f=lambda: "stock"), Ledger()
+    owner, ledger = types.SimpleNamespace(f=lambda: "unpatched"), Ledger()
     ledger.wrap(owner, "f", adding(" ours"))
     theirs = owner.f = functools.wraps(owner.f)(adding(" theirs")(owner.f))
     assert not ledger.displaced()
     ledger.undo()
-    assert owner.f is theirs and owner.f() == "stock theirs"
+    assert owner.f is theirs and owner.f() == "unpatched theirs"
 
 
 def test_inherited_and_static_methods_come_back_as_they_were():

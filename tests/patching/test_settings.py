@@ -36,7 +36,7 @@ def test_families_leaves_nothing_on_for_the_others():
     importlib.import_module("transformers.models.qwen3_vl.processing_qwen3_vl")
     rope_patch.apply()
     active = {
-        (each.name, each.target) for each in rope_patch.apply(families=["llama"]).entries if each.state == "active"
+        (patch.name, patch.target) for patch in rope_patch.apply(families=["llama"]).entries if patch.state == "active"
     }
     assert not {name for name, _ in active} & {"multimodal_positions", "vision_processor", "trl_vision"}
     rope_patch.apply(families=["qwen3_5"])

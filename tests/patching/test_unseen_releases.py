@@ -54,13 +54,13 @@ def another_use_of_cos(monkeypatch):
 def test_altered_behaviour(change, skipped, monkeypatch, triton_backend, caplog):
     change(monkeypatch)
     model, batch = tiny_model("qwen3").to(DEVICE), padded_batch("qwen3")
-    stock = logits_and_gradients(model, batch)
+    unpatched = logits_and_gradients(model, batch)
     rope_patch.apply()
     report = rope_patch.apply()
-    assert {each.name for each in report.entries if each.state == "skipped"} & KERNEL_PATCHES == skipped
+    assert {patch.name for patch in report.entries if patch.state == "skipped"} & KERNEL_PATCHES == skipped
     assert [caplog.text.count(f"{name!r} is not active for qwen3") for name in skipped] == [1] * len(skipped)
     assert entry("qk_norm_rope", "qwen3_vl").state == "active"
-    assert_same(logits_and_gradients(model, batch), stock)
+    assert_same(logits_and_gradients(model, batch), unpatched)
     with pytest.raises(rope_patch.RopePatchError, match=r"not active for qwen3: .* Pass skip="):
         rope_patch.apply(strict=True)
 
@@ -83,9 +83,9 @@ def test_a_kernel_that_does_not_compile(broken, monkeypatch, triton_backend, cap
     monkeypatch.setattr(availability, "_unusable", None)
     monkeypatch.setattr(f"rope_patch._kernels.{broken}", launch.Kernel(invalid))
     model, batch = tiny_model("qwen3").to(DEVICE), padded_batch("qwen3")
-    stock = logits_and_gradients(model, batch)
+    unpatched = logits_and_gradients(model, batch)
     rope_patch.apply()
-    assert_same(logits_and_gradients(model, batch), stock)
+    assert_same(logits_and_gradients(model, batch), unpatched)
     assert caplog.text.count("RoPE runs in plain PyTorch") == 1
     assert rope_patch.status().backend.startswith("torch, because a Triton kernel could not be built")
     with count_launches() as launches, torch.no_grad():

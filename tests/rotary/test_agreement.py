@@ -40,7 +40,7 @@ def assigned(good):
     return model.eval()
 
 
-ROUTES = {
+LOADERS = {
     "to_empty": emptied,
     "buffers-never-on-meta": lambda good: emptied(good, on="cpu"),
     "assign": assigned,
@@ -55,7 +55,7 @@ def test_a_model_that_is_filled_from_a_state_dict(family, caplog):
     expected = good(**batch).logits
     early = emptied(good)
     rope_patch.apply(strict=True)
-    models = {"before-apply": early, **{name: route(good) for name, route in ROUTES.items()}}
+    models = {"before-apply": early, **{name: load(good) for name, load in LOADERS.items()}}
     if family == "qwen3_vl":  # transformers 4 takes the tower's device from the buffer itself
         del models["assign"]
     for name, model in models.items():

@@ -62,7 +62,7 @@ def test_a_config_saved_by_transformers_5(tmp_path, family, added):
     torch.testing.assert_close(type(model).from_pretrained(tmp_path)(ids).logits, expected, rtol=0, atol=1e-4)
 
 
-def test_a_clean_config_loads_as_on_stock(tmp_path):
+def test_a_clean_config_loads_as_unpatched(tmp_path):
     tiny_model("qwen3", rope_parameters=dict(YARN)).config.save_pretrained(tmp_path)
     expected = AutoConfig.from_pretrained(tmp_path).to_dict()
     rope_patch.apply(strict=True)

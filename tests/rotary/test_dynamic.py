@@ -29,8 +29,8 @@ def test_any_order_of_lengths_and_only_real_repairs_are_counted(before, lengths)
     fresh = [cos(copy.deepcopy(rotary), length) for length in lengths]
     for length in before:
         cos(rotary, length)
-    stock = copy.deepcopy(rotary)
-    wrong = sum(not torch.equal(cos(stock, length), right) for length, right in zip(lengths, fresh, strict=True))
+    unpatched = copy.deepcopy(rotary)
+    wrong = sum(not torch.equal(cos(unpatched, length), right) for length, right in zip(lengths, fresh, strict=True))
     rope_patch.apply(families=["llama"])
     torch.testing.assert_close([cos(rotary, length) for length in lengths], fresh, rtol=0, atol=0)
     assert rope_patch.status().repairs.get("dynamic_ntk", 0) == wrong

@@ -44,23 +44,23 @@ def frequencies(model):
 
 @pytest.mark.stacks
 @pytest.mark.parametrize("family", families(*MODELS))
-def test_same_as_stock_in_silence_and_exact_after_a_cast_or_to_empty(family, tmp_path, caplog):
-    stock = build(family)
-    exact, rounded = frequencies(stock), copy.deepcopy(stock).bfloat16()
-    stock.save_pretrained(tmp_path)
-    config, expected = transformers.AutoConfig.from_pretrained(tmp_path).to_dict(), stock(IDS).logits
+def test_same_as_unpatched_in_silence_and_exact_after_a_cast_or_to_empty(family, tmp_path, caplog):
+    unpatched = build(family)
+    exact, rounded = frequencies(unpatched), copy.deepcopy(unpatched).bfloat16()
+    unpatched.save_pretrained(tmp_path)
+    config, expected = transformers.AutoConfig.from_pretrained(tmp_path).to_dict(), unpatched(IDS).logits
     rope_patch.apply(strict=True, max_seq_length=32)
     assert transformers.AutoConfig.from_pretrained(tmp_path).to_dict() == config
-    for model in (stock, build(family), type(stock).from_pretrained(tmp_path, attn_implementation="eager")):
+    for model in (unpatched, build(family), type(unpatched).from_pretrained(tmp_path, attn_implementation="eager")):
         torch.testing.assert_close(model(IDS).logits, expected, rtol=0, atol=1e-5)
-    if not hasattr(stock.model, "rotary_emb"):  # OLMo 3's, on transformers 4, are left to stock
-        assert ["frequencies are not kept in fp32" in each for each in caplog.messages if "rope_patch:" in each] == [
-            True
-        ]
+    if not hasattr(unpatched.model, "rotary_emb"):  # OLMo 3's, on transformers 4, are left alone
+        assert [
+            "frequencies are not kept in fp32" in message for message in caplog.messages if "rope_patch:" in message
+        ] == [True]
         return
     assert "rope_patch:" not in caplog.text
     rope_patch.apply(rounded)
-    for model in (rounded, build(family).half(), emptied(stock)):
+    for model in (rounded, build(family).half(), emptied(unpatched)):
         torch.testing.assert_close(frequencies(model), exact, rtol=0, atol=0)
 
 
@@ -74,8 +74,8 @@ def test_a_scaling_goes_to_the_layers_that_see_the_whole_context(family, tmp_pat
     model = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, rope_scaling=old_spelling, attn_implementation="eager"
     )
-    for each in (model, build(family, rope_scaling=old_spelling)):
-        torch.testing.assert_close(each(IDS).logits, expected, rtol=0, atol=1e-5)
+    for candidate in (model, build(family, rope_scaling=old_spelling)):
+        torch.testing.assert_close(candidate(IDS).logits, expected, rtol=0, atol=1e-5)
 
 
 @pytest.mark.stacks

@@ -41,21 +41,21 @@ def rotary_class(model):
 
 
 def assigned(key, value, nested):
-    def route(folder):
+    def load(folder):
         config = AutoConfig.from_pretrained(folder)
         setattr(text_config(config) if nested else config, key, copy.deepcopy(value))
         return config
 
-    return route
+    return load
 
 
 def argument(key, value, nested):
-    def route(folder):
+    def load(folder):
         edit = {key: copy.deepcopy(value)}
         is_nested = nested and hasattr(AutoConfig.from_pretrained(folder), "text_config")
         return AutoConfig.from_pretrained(folder, **({"text_config": edit} if is_nested else edit))
 
-    return route
+    return load
 
 
 # A key, the value that it is given, and the settings that are meant.
@@ -76,8 +76,8 @@ def test_arguments_and_assignments_count_and_survive_saving(checkpoint, tmp_path
     expected = [cos(right.config, rotary) for right in rights]
     rope_patch.apply(strict=True)
     for (key, value, _), right, cosines in zip(EDITS, rights, expected, strict=True):
-        for route, nested in itertools.product((argument, assigned), (False, True)):
-            config, case = route(key, value, nested)(folder), (key, value, route.__name__, nested)
+        for load, nested in itertools.product((argument, assigned), (False, True)):
+            config, case = load(key, value, nested)(folder), (key, value, load.__name__, nested)
             assert torch.equal(cos(config, rotary), cosines), case
             edited.append((config, right, cosines, case))
     rope_patch.revert()
@@ -260,7 +260,7 @@ def test_a_lost_theta_can_be_given_as_an_argument(tmp_path):
     ],
     ids=["two-scalings", "type-beside-default", "factor-without-effect", "attn_factor"],
 )
-def test_a_setting_with_two_readings_gets_stocks_and_a_notice(tmp_path, caplog, scaling, message):
+def test_a_setting_with_two_readings_gets_the_unpatched_one_and_a_notice(tmp_path, caplog, scaling, message):
     expected = typed(tmp_path, {"rope_scaling": scaling})
     rope_patch.apply(strict=True)
     assert torch.equal(typed(tmp_path, {"rope_scaling": scaling}), expected)
@@ -278,7 +278,7 @@ def test_clean_configs_are_left_as_they_are_in_silence(checkpoint, caplog):
     assert "rope_patch:" not in caplog.text
 
 
-def test_another_familys_config_is_left_to_stock():
+def test_another_familys_config_is_left_alone():
     rope_patch.apply(families=["llama"])
     config = AutoConfig.for_model("qwen3")
     config.rope_scaling = {"rope_type": "Linear", "factor": "2"}

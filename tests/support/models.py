@@ -1,4 +1,4 @@
-"""Running a tiny model, so that stock and patched can be compared."""
+"""Running a tiny model, so that unpatched and patched can be compared."""
 
 import contextlib
 import re
@@ -20,7 +20,7 @@ def apply_only(names, **options):
 
 
 def entry(name, target):
-    (found,) = (each for each in rope_patch.status().entries if (each.name, each.target) == (name, target))
+    (found,) = (patch for patch in rope_patch.status().entries if (patch.name, patch.target) == (name, target))
     return found
 
 

@@ -96,7 +96,7 @@ class Sample:
                 chunk += place[0] >= 50 * (chunk + 1)
                 ordered.append((chunk if by_chunks else place[0], token == AUDIO, place))
         for _, heard, place in sorted(ordered):
-            self._add(AUDIO if heard else VIDEO, 2 + heard, [tuple(start + each for each in place)])
+            self._add(AUDIO if heard else VIDEO, 2 + heard, [tuple(start + offset for offset in place)])
         return self._two_markers(AUDIO_END, VISION_END)
 
     def _two_markers(self, first, second):
@@ -133,7 +133,7 @@ def media_of(samples, pixels=True):
             if pixels:
                 media[pixel_key] = torch.cat([_pixels(family, grid) for grid in grids]).to(DEVICE)
     if "video_grid_thw" in media and family in RATE:
-        seconds = torch.tensor([each for sample in samples for each in sample.seconds], device=DEVICE)
+        seconds = torch.tensor([duration for sample in samples for duration in sample.seconds], device=DEVICE)
         media["video_second_per_grid" if family in OMNI else "second_per_grid_ts"] = seconds
     if lengths := [frames for sample in samples for frames in sample.mel_frames]:
         mask = (torch.arange(512) < torch.tensor(lengths)[:, None]).long().to(DEVICE)
@@ -181,7 +181,7 @@ def logits_alone(model, sample, media=None):
     if sample.family.startswith("glm"):
         # Upstream cannot tell its frames from its images.
         model.model.get_placeholder_mask = lambda *_, **__: tuple(
-            (types == each)[..., None].expand(-1, -1, model.lm_head.in_features) for each in (1, 2)
+            (types == token_type)[..., None].expand(-1, -1, model.lm_head.in_features) for token_type in (1, 2)
         )
     try:
         inputs = {"attention_mask": torch.ones_like(ids), "position_ids": sample.positions[:, None]}

@@ -45,7 +45,7 @@ INTERPRETED = ("glm4v", "qwen3_omni_moe") if STACK == "newest" else ("qwen4_exp"
 
 
 def covered(*names):
-    return [each for each in families(*names) if each.values[0] not in LEFT_ALONE]
+    return [param for param in families(*names) if param.values[0] not in LEFT_ALONE]
 
 
 def mixed(family):
@@ -86,8 +86,8 @@ def once(model, batch):
 @pytest.mark.parametrize(
     "family",
     [
-        pytest.param(*each.values, marks=[*each.marks, *[pytest.mark.stacks] * (each.values[0] in SCHEMES)])
-        for each in covered(*OFFERED)
+        pytest.param(*param.values, marks=[*param.marks, *[pytest.mark.stacks] * (param.values[0] in SCHEMES)])
+        for param in covered(*OFFERED)
     ],
 )
 def test_padded_and_packed_samples_score_as_they_do_alone(family, caplog):
@@ -104,7 +104,7 @@ def test_padded_and_packed_samples_score_as_they_do_alone(family, caplog):
 
 @pytest.mark.stacks
 @pytest.mark.parametrize("family", LEFT_ALONE)
-def test_where_a_release_cannot_be_served_it_keeps_stocks_numbers_and_is_named(family, caplog):
+def test_where_a_release_cannot_be_served_it_keeps_the_unpatched_numbers_and_is_named(family, caplog):
     model, samples = model_of(family), [Sample(family).text(2).image(2, 3).text(2)]
     batch = {**collate(samples), **({"mm_token_type_ids": types_of(samples)} if family == "cosmos3_edge" else {})}
     expected = model(**batch).logits
@@ -116,7 +116,7 @@ def test_where_a_release_cannot_be_served_it_keeps_stocks_numbers_and_is_named(f
 
 @pytest.mark.parametrize("family", covered(*OFFERED))
 @torch.no_grad()
-def test_the_real_processors_batch_gives_stocks_numbers_and_no_notice(family, caplog):
+def test_the_real_processors_batch_gives_the_unpatched_numbers_and_no_notice(family, caplog):
     model, processor = model_of(family), tiny_processor(family, "left")
     text = [
         processor.apply_chat_template([{"role": "user", "content": [*parts, {"type": "text", "text": "ab"}]}])
@@ -129,7 +129,7 @@ def test_the_real_processors_batch_gives_stocks_numbers_and_no_notice(family, ca
     expected, real = model(**batch).logits, batch["attention_mask"].bool()
     rope_patch.apply(strict=True)
     torch.testing.assert_close(model(**batch).logits[real], expected[real], atol=1e-4, rtol=0)
-    assert rope_patch.status().repairs == {} and "rope_patch" not in {each.name for each in caplog.records}
+    assert rope_patch.status().repairs == {} and "rope_patch" not in {record.name for record in caplog.records}
     assert [len(part.get("input_features", ())) for part in rope_patch.split_batch(batch, 2)] == [len(more), 0]
     no_image = processor(**{**inputs, "text": text[1:]}, images=[None]).to(DEVICE)
     torch.testing.assert_close(model(**no_image).logits[0], expected[1, real[1]], atol=1e-3, rtol=0)
@@ -152,19 +152,19 @@ def test_any_mix_equals_the_plain_loop_and_upstream(family):
     cases = []
     check()
     rope_patch.apply(strict=True)
-    for samples, padding, options, stocks in cases:
+    for samples, padding, options, unpatched_result in cases:
         positions, deltas = rope_index(family, samples, padding, **options)
         real = collate(samples, padding, pixels=False)["attention_mask"].bool()
         assert torch.equal(positions[:, real], torch.cat([sample.positions for sample in samples], 1))
-        torch.testing.assert_close((positions, deltas), stocks, atol=0, rtol=0)
+        torch.testing.assert_close((positions, deltas), unpatched_result, atol=0, rtol=0)
     assert rope_patch.status().repairs == {}
 
 
 @pytest.mark.parametrize(
     ("family", "mode"),
     [
-        pytest.param(*each.values, mode, marks=[*each.marks, *[pytest.mark.stacks] * (mode == "beams")])
-        for each in covered(*SCHEMES)
+        pytest.param(*param.values, mode, marks=[*param.marks, *[pytest.mark.stacks] * (mode == "beams")])
+        for param in covered(*SCHEMES)
         for mode in ("beams", "no cache")
     ],
 )
@@ -303,7 +303,7 @@ def test_grpo_scores_each_row_as_it_is_alone(family, tmp_path):
 
 @pytest.mark.stacks
 @pytest.mark.parametrize("family", covered(*(OFFERED if DEVICE == "cuda" else INTERPRETED)))
-def test_the_kernels_give_stocks_logits_and_gradients(family, monkeypatch):
+def test_the_kernels_give_the_unpatched_logits_and_gradients(family, monkeypatch):
     model, samples = model_for(family, "varlen", monkeypatch), [Sample(family).image(1, 2).image(1, 1).text(1)] * 2
     expected = alone(model, samples)
     monkeypatch.setenv("ROPE_PATCH_BACKEND", "triton")
@@ -320,10 +320,10 @@ def test_on_the_real_kernels_in_bf16(family):
 
     model, samples = model_of(family, **CALM), mixed(family)
     samples[1].image(12, 12).text(150)
-    truth, stock = (alone(model.to(dtype), samples) for dtype in (torch.float32, torch.bfloat16))
+    truth, unpatched = (alone(model.to(dtype), samples) for dtype in (torch.float32, torch.bfloat16))
     rope_patch.apply(strict=True)
     with count_launches() as launches:
-        assert_as_close(together(model, packed(samples)), stock, truth)
+        assert_as_close(together(model, packed(samples)), unpatched, truth)
     assert launches
 
 

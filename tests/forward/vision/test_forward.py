@@ -57,7 +57,7 @@ def test_token_types_do_not_matter(family):
 
 
 @pytest.mark.parametrize("family", families("qwen3_vl", "qwen3_5"))
-def test_a_clean_batch_gives_stock_s_numbers_and_no_notice(family):
+def test_a_clean_batch_gives_the_unpatched_numbers_and_no_notice(family):
     model, samples = model_of(family), [Sample(family).text(2).image(2, 3).text(2), Sample(family).text(4)]
     batches = [
         {**collate(some, "right"), "mm_token_type_ids": types_of(some, "right")} for some in (samples, samples[1:])
@@ -190,7 +190,7 @@ def test_a_subclass_s_own_get_rope_index_stays_in_charge():
 @pytest.mark.parametrize("method", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
 @pytest.mark.skipif(not TRANSFORMERS_5, reason="PEFT does not find the text config there")
 def test_prompt_learning(method):
-    """Virtual tokens push every position along, so stock with those positions written out is the reference."""
+    """Virtual tokens push every position along, so unpatched code with those positions written out is the reference."""
     sample = Sample("qwen3_vl").text(2).image(2, 3).text(3)
     model = peft.get_peft_model(model_of("qwen3_vl"), method(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
     batch = collate([sample])

@@ -30,7 +30,7 @@ def test_training_is_refused(family):
 
 
 @pytest.mark.stacks
-def test_evaluation_gives_stocks_numbers_with_a_notice(caplog):
+def test_evaluation_gives_the_unpatched_numbers_with_a_notice(caplog):
     model = model_of(FAMILY)
     batch = without(collate([Sample(FAMILY).text(1).image(2, 2).text(1)]), "pixel_values", "image_grid_thw")
     expected = model(**batch).logits
@@ -41,7 +41,7 @@ def test_evaluation_gives_stocks_numbers_with_a_notice(caplog):
         model.train()(**batch)
 
 
-def test_what_is_no_lost_image_trains_as_on_stock(caplog):
+def test_what_is_no_lost_image_trains_as_unpatched(caplog):
     model, whole = model_of(FAMILY).train(), collate([Sample(FAMILY).tokens(VISION_START, IMAGE, IMAGE, VISION_END)])
     batches = [
         collate([Sample(FAMILY).tokens(5, IMAGE, IMAGE, VISION_END, VISION_START, IMAGE, 6)]),

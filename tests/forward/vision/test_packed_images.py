@@ -13,9 +13,9 @@ pytestmark = pytest.mark.stacks
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
-@pytest.mark.parametrize("route", ["sdpa", "flash", "varlen"])
+@pytest.mark.parametrize("backend", ["sdpa", "flash", "varlen"])
 @pytest.mark.parametrize("family", families("qwen2_5_vl", "qwen3_vl", "qwen3_5"))
-def test_each_equals_the_sample_alone(family, route, monkeypatch):
+def test_each_equals_the_sample_alone(family, backend, monkeypatch):
     processor, reference = tiny_processor(family), model_for(family)
     texts = {f"a{IMAGE}bc": [(2, 3)], "d": [], f"{IMAGE}e{IMAGE}f": [(3, 1), (2, 2)]}
     samples = [
@@ -26,7 +26,7 @@ def test_each_equals_the_sample_alone(family, route, monkeypatch):
     rope_patch.apply(strict=True)
     expected = scores(reference, torch.cat([reference(**sample.to(DEVICE)).logits[0] for sample in samples]))
 
-    model, ids = model_for(family, route, monkeypatch), [sample["input_ids"][0] for sample in samples]
+    model, ids = model_for(family, backend, monkeypatch), [sample["input_ids"][0] for sample in samples]
     images = {name: torch.cat([samples[0][name], samples[2][name]]) for name in ("pixel_values", "image_grid_thw")}
     assert_same(together(model, {**pack(ids), "attention_mask": None}, **images), expected)
     assert_same(together(model, pack(ids[:2], ids[2:], left=1), **images), expected)

@@ -81,14 +81,14 @@ def test_any_mix_equals_a_plain_loop(family, mix):
 @pytest.mark.skipif(STACK != "newest", reason="older releases misplace videos")
 @pytest.mark.parametrize("family", families(*VISION))
 def test_clean_input_equals_upstream(family):
-    stock = type(backbone(family)).get_rope_index
+    unpatched = type(backbone(family)).get_rope_index
     rope_patch.apply(strict=True)
 
     @given(rows(), st.sampled_from(["left", "right"]))
     def check(recipes, side):
         samples = build(family, recipes)
         inputs = {**collate(samples, side, pixels=False), "mm_token_type_ids": types_of(samples, side)}
-        expected = stock(backbone(family), **inputs)
+        expected = unpatched(backbone(family), **inputs)
         torch.testing.assert_close(backbone(family).get_rope_index(**inputs), expected, atol=0, rtol=0)
 
     check()
@@ -101,13 +101,13 @@ def test_signature_pads_and_deltas_are_the_release_s_own(family):
     signature = inspect.signature(backbone(family).get_rope_index)
     inputs = {**collate(samples, pixels=False), "mm_token_type_ids": types_of(samples)}
     by_position = [inputs.get(name) for name in signature.parameters if name != "kwargs"]
-    stock_positions, stock_deltas = backbone(family).get_rope_index(*by_position)
+    unpatched_positions, unpatched_deltas = backbone(family).get_rope_index(*by_position)
     rope_patch.apply(strict=True)
     positions, deltas = backbone(family).get_rope_index(*by_position)
     assert inspect.signature(backbone(family).get_rope_index) == signature
     # One release gets every image's time wrong.
-    assert torch.equal(positions[1:], stock_positions[1:])
-    assert torch.equal(deltas, stock_deltas)
+    assert torch.equal(positions[1:], unpatched_positions[1:])
+    assert torch.equal(deltas, unpatched_deltas)
 
 
 @pytest.mark.parametrize(("seconds", "times", "following"), [(0.5, [2, 3, 4], 5), (2.0, [2, 6, 10], 11)])

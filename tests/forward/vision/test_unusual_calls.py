@@ -1,4 +1,4 @@
-"""Calls to vision models that stock gets right, and absurd ones."""
+"""Calls to vision models that unpatched code gets right, and absurd ones."""
 
 import copy
 import functools

@@ -25,8 +25,8 @@ RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 def whole(tensors):
     return {
-        name.removeprefix("module."): each.full_tensor() if hasattr(each, "full_tensor") else each
-        for name, each in tensors.items()
+        name.removeprefix("module."): value.full_tensor() if hasattr(value, "full_tensor") else value
+        for name, value in tensors.items()
     }
 
 
@@ -37,8 +37,10 @@ def data_parallel(wrap):
         for rank, batch in enumerate(batches):
             batch["input_ids"][:, 0] = rank
         rope_patch.revert()
-        each = [logits_and_gradients(build(), batch) for batch in batches]
-        expected = {name: sum(one[name] for one in each) / WORLD for name in each[0]} | {"logits": each[RANK]["logits"]}
+        per_rank = [logits_and_gradients(build(), batch) for batch in batches]
+        expected = {name: sum(one[name] for one in per_rank) / WORLD for name in per_rank[0]} | {
+            "logits": per_rank[RANK]["logits"]
+        }
         rope_patch.apply(strict=True)
         model = wrap(build())
         with count_launches() as launches:

@@ -23,8 +23,8 @@ def test_each_token_once_with_qlora(tmp_path):
     assert isinstance(model.model.layers[0].self_attn.q_proj, bitsandbytes.nn.Linear4bit)
     adapters = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     model, batch = peft.get_peft_model(peft.prepare_model_for_kbit_training(model), adapters).train(), group()
-    stock = together(model, batch)
+    unpatched = together(model, batch)
     rope_patch.apply(strict=True)
     found, run = tokens_run(lambda: together(model, batch))
-    assert_same(found, stock)
+    assert_same(found, unpatched)
     assert run == 6 + 3 + 5 + 1

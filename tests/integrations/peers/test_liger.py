@@ -36,7 +36,7 @@ def undo_liger(triton_backend, monkeypatch):
 @pytest.mark.parametrize("order", ["liger first", "liger last"])
 def test_qwen3_is_rotated_once_and_stays_fused(order, norms):
     model, batch = tiny_model("qwen3").to(DEVICE), padded_batch("qwen3")
-    stock = logits_and_gradients(model, batch)
+    unpatched = logits_and_gradients(model, batch)
     if order == "liger last":
         rope_patch.apply(strict=True)
     liger.apply_liger_kernel_to_qwen3(**ROPE_AND_NORM, model=model if norms == "instances" else None)
@@ -47,7 +47,7 @@ def test_qwen3_is_rotated_once_and_stays_fused(order, norms):
         assert type(model.model.layers[0].self_attn.q_norm) is liger.LigerRMSNorm
 
     with count_launches() as launches:
-        assert_same(logits_and_gradients(model, batch), stock)
+        assert_same(logits_and_gradients(model, batch), unpatched)
     assert launches == {"norm_rope": 2, "norm_rope_backward": 2}
     assert entry("qk_norm_rope", "qwen3").state == "active"
     rope_patch.revert()
@@ -56,16 +56,16 @@ def test_qwen3_is_rotated_once_and_stays_fused(order, norms):
 
 def test_the_report_names_the_owner_and_a_second_apply_takes_the_function_back():
     model, batch = tiny_model("llama").to(DEVICE), padded_batch("llama", "right")
-    stock = logits_and_gradients(model, batch)
+    unpatched = logits_and_gradients(model, batch)
     rope_patch.apply(strict=True)
     liger.apply_liger_kernel_to_llama(**ROPE_AND_NORM)
     assert entry("rope", "llama").state == "replaced"
     assert "apply_rotary_pos_emb by liger_kernel" in entry("rope", "llama").detail
     with count_launches() as launches:
-        assert_same(logits_and_gradients(model, batch), stock)
+        assert_same(logits_and_gradients(model, batch), unpatched)
         assert not launches
         rope_patch.apply(strict=True)
-        assert_same(logits_and_gradients(model, batch), stock)
+        assert_same(logits_and_gradients(model, batch), unpatched)
     assert launches == {"rope": 4}
 
 
@@ -73,12 +73,12 @@ def test_each_token_once_through_ligers_layers():
     from tests.forward.test_token_savings import group, tokens_run
 
     model, batch = tiny_model("qwen3", num_hidden_layers=1).to(DEVICE), group()
-    stock = samples.together(model, batch)
+    unpatched = samples.together(model, batch)
     # The interpreter cannot run its SwiGLU.
     liger.apply_liger_kernel_to_qwen3(model=model, fused_linear_cross_entropy=False, swiglu=DEVICE == "cuda")
     rope_patch.apply(strict=True)
     found, run = tokens_run(lambda: samples.together(model, batch))
-    samples.assert_same(found, stock)
+    samples.assert_same(found, unpatched)
     assert run == 6 + 3 + 5 + 1
 
 
@@ -98,11 +98,11 @@ def test_use_liger_kernel_in_sft(packed, tmp_path):
         trainer.train()
         return trainer.model.state_dict()
 
-    stock = trained()
+    unpatched = trained()
     rope_patch.apply(strict=True)
     with count_launches() as launches:
         found = trained(use_liger_kernel=True, liger_kernel_config=ROPE_AND_NORM, padding_free=packed, max_length=None)
-    torch.testing.assert_close(found, stock, atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(found, unpatched, atol=1e-4, rtol=1e-3)
     assert launches["norm_rope_backward"] == 1
 
 

@@ -55,7 +55,7 @@ def test_any_head_count_gives_mla_ropes_values(layout, heads, block, block_size)
         *for_kv(kv, shared, cos, sin, ROTARY, PLAIN, VALUE, cu_seqlens),
     )
     torch.testing.assert_close([x.flatten() for x in found], [x.flatten() for x in expected])
-    gradients = [torch.autograd.grad(sum(x.sin().sum() for x in each), leaves) for each in (found, expected)]
+    gradients = [torch.autograd.grad(sum(x.sin().sum() for x in outputs), leaves) for outputs in (found, expected)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 

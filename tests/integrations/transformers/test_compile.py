@@ -1,4 +1,4 @@
-"""torch.compile works wherever it does on stock."""
+"""torch.compile works wherever it does unpatched."""
 
 import pytest
 import torch
@@ -24,12 +24,12 @@ def batch_of(length):
 def test_one_whole_graph_serves_every_length(family):
     model = tiny_model(family, num_hidden_layers=1).to(DEVICE).train()
     batches = [batch_of(length) for length in (5, 9, 14)]
-    stock = [logits_and_gradients(model, batch) for batch in batches]
+    unpatched = [logits_and_gradients(model, batch) for batch in batches]
     rope_patch.apply(strict=True)
     backend = "inductor" if DEVICE == "cuda" else "aot_eager"
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     with torch._dynamo.config.patch(error_on_recompile=True):
-        for batch, expected in zip(batches, stock, strict=True):
+        for batch, expected in zip(batches, unpatched, strict=True):
             assert_same(logits_and_gradients(model, batch, compiled), expected)
 
 
@@ -38,12 +38,12 @@ def test_generation_with_a_static_cache_runs_as_cuda_graphs():
     from transformers import CompileConfig
 
     model, batch = tiny_model("qwen3").to(DEVICE), padded_batch("qwen3")
-    stock = greedy(model, batch)
+    unpatched = greedy(model, batch)
     rope_patch.apply(strict=True)
     counters = torch._dynamo.utils.counters
     counters.clear()
     config = CompileConfig(fullgraph=True, mode="reduce-overhead")
     for _ in range(3):
-        assert greedy(model, batch, cache_implementation="static", compile_config=config) == stock
+        assert greedy(model, batch, cache_implementation="static", compile_config=config) == unpatched
     assert counters["stats"]["unique_graphs"] > 0
     assert not counters["inductor"]["cudagraph_skips"]

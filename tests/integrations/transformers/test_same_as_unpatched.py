@@ -1,4 +1,4 @@
-"""Each family, on the real kernels, gives stock's logits, gradients and greedy tokens."""
+"""Each family, on the real kernels, gives the unpatched logits, gradients and greedy tokens."""
 
 import peft
 import pytest
@@ -16,7 +16,7 @@ MAIN_FAMILIES = families("llama", "qwen3", "qwen3_vl", "qwen2_5_vl", "qwen3_5", 
 
 
 def apply():
-    # Older releases get some of these inputs' positions wrong, so there the repairs are meant to differ from stock.
+    # Older releases get some of these inputs' positions wrong, so there the patched results are meant to differ.
     return rope_patch.apply(strict=True) if STACK == "newest" else apply_only(KERNEL_PATCHES, strict=True)
 
 
@@ -25,10 +25,10 @@ def text_kernel(family):
 
 
 def compare(model, batch, run=None, tolerance=2e-4):
-    stock = logits_and_gradients(model, batch, run)
+    unpatched = logits_and_gradients(model, batch, run)
     apply()
     with count_launches() as launches:
-        assert_same(logits_and_gradients(model, batch, run), stock, tolerance)
+        assert_same(logits_and_gradients(model, batch, run), unpatched, tolerance)
     return launches
 
 
@@ -67,14 +67,14 @@ def test_greedy_generation(family, cache):
     model, batch = tiny_model(family).to(DEVICE), padded_batch(family)
     options = {"cache_implementation": "static", "disable_compile": True} if cache == "static" else {}
     try:
-        stock = greedy(model, batch, **options)
+        unpatched = greedy(model, batch, **options)
     except Exception as error:
         if cache == "dynamic" or STACK == "newest":
             raise
-        pytest.skip(f"stock has no working static cache here: {error}")
+        pytest.skip(f"unpatched code has no working static cache here: {error}")
     apply()
     with count_launches() as launches:
-        assert greedy(model, batch, **options) == stock
+        assert greedy(model, batch, **options) == unpatched
     assert launches[text_kernel(family)] >= 3
 
 
@@ -90,16 +90,16 @@ def test_deepseek_with_yarn(interleave):
     yarn |= {"mscale": 1.0, "mscale_all_dim": 0.5}
     model = tiny_model("deepseek_v3", rope_interleave=interleave, rope_parameters=yarn).to(DEVICE)
     batch = padded_batch("deepseek_v3")
-    stock_tokens = greedy(model, batch)
+    unpatched_tokens = greedy(model, batch)
     assert compare(model, batch) == {"latent" if interleave else "rope": 4}
-    assert greedy(model, batch) == stock_tokens
+    assert greedy(model, batch) == unpatched_tokens
 
 
 @pytest.mark.parametrize("family", families("llama", "qwen3", "qwen3_5"))
 def test_autocast_with_fp32_weights(family):
     model = tiny_model(family).to(DEVICE).train()
     run = torch.autocast(DEVICE, torch.float16)(model)
-    # No padding: there, some releases' linear attention gives NaN in fp16 on stock.
+    # No padding: there, some releases' linear attention gives NaN in fp16 unpatched.
     longest_row = {name: rows[1:] for name, rows in padded_batch(family, images=False).items()}
     assert compare(model, longest_row, run, tolerance=0.03)[text_kernel(family)]
 
@@ -115,6 +115,6 @@ def test_a_table_that_is_too_short_is_refused(family, backend, monkeypatch):
         layer(torch.ones(1, 4, 64, device=DEVICE), position_embeddings=(table, table), attention_mask=None)
 
 
-def test_the_torch_back_end_gives_stocks_bits(monkeypatch):
+def test_the_torch_back_end_gives_the_unpatched_bits(monkeypatch):
     monkeypatch.setenv("ROPE_PATCH_BACKEND", "torch")
     assert not compare(tiny_model("qwen3").to(DEVICE), padded_batch("qwen3"), tolerance=0)

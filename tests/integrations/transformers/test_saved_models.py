@@ -32,11 +32,11 @@ def attributes(model):
 
 
 @pytest.mark.parametrize("family", families("llama", "qwen3", "qwen3_vl", "qwen2_5_vl", "qwen3_5"))
-def test_copies_and_saved_files_are_stocks(family, tmp_path):
-    stock, _ = used(family)
-    stock.save_pretrained(tmp_path / "stock")
+def test_copies_and_saved_files_are_unchanged(family, tmp_path):
+    unpatched, _ = used(family)
+    unpatched.save_pretrained(tmp_path / "unpatched")
     try:
-        pickle.dumps(stock)
+        pickle.dumps(unpatched)
         can_pickle = True
     except (AttributeError, pickle.PicklingError):
         can_pickle = False
@@ -44,17 +44,17 @@ def test_copies_and_saved_files_are_stocks(family, tmp_path):
     rope_patch.apply(strict=True)
     model, tokens = used(family)
     model.save_pretrained(tmp_path / "patched")
-    assert attributes(model) == attributes(stock)
-    for path in (tmp_path / "stock").iterdir():
+    assert attributes(model) == attributes(unpatched)
+    for path in (tmp_path / "unpatched").iterdir():
         assert path.read_bytes() == (tmp_path / "patched" / path.name).read_bytes()
     copies = [copy.deepcopy(model)]
     if can_pickle:
         assert b"rope_patch" not in pickle.dumps(model)
         copies.append(pickle.loads(pickle.dumps(model)))
-    assert all(greedy(each, padded_batch(family)) == tokens for each in copies)
+    assert all(greedy(clone, padded_batch(family)) == tokens for clone in copies)
     rope_patch.revert()
     if can_pickle:
-        assert all(b"rope_patch" not in pickle.dumps(each) for each in (model, *copies))
+        assert all(b"rope_patch" not in pickle.dumps(clone) for clone in (model, *copies))
 
 
 def test_training_resumes_and_its_checkpoint_loads_without_the_plugin(tmp_path):

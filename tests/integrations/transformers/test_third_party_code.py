@@ -24,10 +24,10 @@ ADAPTERS = {
 @pytest.mark.parametrize("adapter", ADAPTERS)
 def test_peft_methods(adapter):
     model, batch = peft.get_peft_model(tiny_model("qwen3").to(DEVICE), ADAPTERS[adapter]()), padded_batch("qwen3")
-    stock, tokens = logits_and_gradients(model, batch), greedy(model, batch)
+    unpatched, tokens = logits_and_gradients(model, batch), greedy(model, batch)
     rope_patch.apply(strict=True)
     with count_launches() as launches:
-        assert_same(logits_and_gradients(model, batch), stock)
+        assert_same(logits_and_gradients(model, batch), unpatched)
     assert launches["norm_rope"] == 2
     assert greedy(model, batch) == tokens
 
@@ -37,10 +37,10 @@ def test_merging_an_adapter():
         peft.get_peft_model(tiny_model("qwen3").to(DEVICE), ADAPTERS["dora"]()),
         padded_batch("qwen3", "right"),
     )
-    stock = model(**batch).logits
+    unpatched = model(**batch).logits
     rope_patch.apply(strict=True)
     real = batch["attention_mask"].bool()
-    torch.testing.assert_close(model.merge_and_unload()(**batch).logits[real], stock[real], atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(model.merge_and_unload()(**batch).logits[real], unpatched[real], atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -57,10 +57,10 @@ def test_merging_an_adapter():
 def test_a_norm_that_somebody_has_hooked_is_still_called(hook):
     model, batch = tiny_model("qwen3").to(DEVICE), padded_batch("qwen3")
     hook(model.model.layers[0].self_attn.k_norm)
-    stock = logits_and_gradients(model, batch)
+    unpatched = logits_and_gradients(model, batch)
     rope_patch.apply(strict=True)
     with count_launches() as launches:
-        assert_same(logits_and_gradients(model, batch), stock)
+        assert_same(logits_and_gradients(model, batch), unpatched)
     assert launches == {"rope": 2, "norm_rope": 1, "norm_rope_backward": 1}
     assert "not fused" in entry("qk_norm_rope", "qwen3").detail
 
@@ -71,21 +71,21 @@ def test_hooks_on_a_layer_see_the_real_layer_and_tables():
     layer.register_forward_hook(lambda *call: seen.append((call[0], *call[2]["position_embeddings"])), with_kwargs=True)
     rope_patch.apply(strict=True)
     model(**padded_batch("qwen3"))
-    assert [type(each) for each in seen[0]] == [type(layer), torch.Tensor, torch.Tensor]
+    assert [type(argument) for argument in seen[0]] == [type(layer), torch.Tensor, torch.Tensor]
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
 @pytest.mark.parametrize("family", families("qwen3", "qwen3_vl"))
 def test_offloaded_weights(family, order):
     model, batch = tiny_model(family), padded_batch(family, images=False)
-    stock = greedy(model.to(DEVICE), batch)
+    unpatched = greedy(model.to(DEVICE), batch)
     if order == "before":
         rope_patch.apply(strict=True)
     accelerate.cpu_offload(model.cpu(), execution_device=torch.device(DEVICE))
     rope_patch.apply(strict=True)
     assert all(weight.is_meta for name, weight in model.named_parameters() if "q_norm" in name)
     with count_launches() as launches:
-        assert greedy(model, batch) == stock
+        assert greedy(model, batch) == unpatched
     assert launches == {"rope": 6}
 
 
@@ -93,20 +93,20 @@ def test_repairs_reach_a_model_that_accelerate_hooked_before_apply():
     """Its hooks keep the forward that they found, so a wrapper on the class would never be called."""
     model = accelerate.cpu_offload(tiny_model("qwen3"), execution_device=torch.device(DEVICE)).model
     accelerate.hooks.add_hook_to_module(model, accelerate.hooks.ModelHook(), append=True)
-    stock_forward = model._old_forward
+    unpatched_forward = model._old_forward
     ids, positions = torch.arange(8, device=DEVICE)[None], torch.arange(8, device=DEVICE)[None] % 4
     rope_patch.apply(strict=True)
     packed = model(ids, position_ids=positions, attention_mask=torch.ones_like(ids)).last_hidden_state
     torch.testing.assert_close(packed[:, 4:], model(ids[:, 4:]).last_hidden_state, atol=1e-4, rtol=1e-4)
     rope_patch.revert()
-    assert model._old_forward == stock_forward
+    assert model._old_forward == unpatched_forward
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
 def test_a_model_prepared_for_hub_kernels_rotates_once(order):
     kernels = pytest.importorskip("kernels", exc_type=ImportError)
     model, batch = tiny_model("qwen3").to(DEVICE), padded_batch("qwen3")
-    stock = logits_and_gradients(model, batch)
+    unpatched = logits_and_gradients(model, batch)
     if order == "before":
         rope_patch.apply(strict=True)
     # An empty mapping, so that nothing is fetched: each layer gets its fallback bound as an instance forward.
@@ -114,11 +114,11 @@ def test_a_model_prepared_for_hub_kernels_rotates_once(order):
         kernels.kernelize(model, mode=kernels.Mode.TRAINING, device="cuda")
     rope_patch.apply(strict=True)
     with count_launches() as launches:
-        assert_same(logits_and_gradients(model, batch), stock)
+        assert_same(logits_and_gradients(model, batch), unpatched)
     assert launches["norm_rope"] == 2
 
 
-def test_an_attention_function_can_use_its_layer_as_on_stock(monkeypatch):
+def test_an_attention_function_can_use_its_layer_as_unpatched(monkeypatch):
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     model, sdpa, seen = tiny_model("qwen3").to(DEVICE), ALL_ATTENTION_FUNCTIONS["sdpa"], {}
@@ -160,7 +160,7 @@ def test_hub_kernels_on_the_norms_and_the_rotation(name, fused):
             self.load = lambda: type(name, (torch.nn.Module,), {"forward": forward})
 
     model, batch, widths = tiny_model("qwen3").to(DEVICE), padded_batch("qwen3"), set()
-    stock = logits_and_gradients(model, batch)
+    unpatched = logits_and_gradients(model, batch)
     rope_patch.apply(strict=True)
     norm.__qualname__ = f"{name}.forward"
     mapping = {"RMSNorm": {"xpu": Repository(norm)}, "rotary_pos_emb": {"xpu": Repository(rotation)}}
@@ -168,7 +168,7 @@ def test_hub_kernels_on_the_norms_and_the_rotation(name, fused):
         kernels.kernelize(model, mode=kernels.Mode.TRAINING, device="xpu")
     try:
         with count_launches() as launches:
-            assert_same(logits_and_gradients(model, batch), stock)
+            assert_same(logits_and_gradients(model, batch), unpatched)
     finally:
         with kernels.use_kernel_mapping({}, inherit_mapping=False):  # all models share the rotation
             kernels.kernelize(model, mode=kernels.Mode.TRAINING, device="xpu")

@@ -1,4 +1,4 @@
-"""A tower's indices, and the route that each of its segments takes."""
+"""A tower's indices, and the backend that each of its segments takes."""
 
 import importlib
 import importlib.util
@@ -44,7 +44,7 @@ def test_long_segments_keep_sdpa_and_each_run_of_short_ones_takes_one_call(famil
 def test_no_call_is_one_that_torch_would_give_to_cudnn(monkeypatch):
     varlen = kernels.torch_varlen
     if not hasattr(varlen, "_can_use_cudnn"):
-        pytest.skip("this torch has no such route")
+        pytest.skip("this torch has no such backend")
     monkeypatch.setattr(varlen, "_should_use_cudnn", lambda index: True)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     states = [torch.zeros(200, 2, 64, dtype=torch.bfloat16)] * 3

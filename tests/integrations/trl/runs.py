@@ -65,7 +65,9 @@ class Rows:
         images, videos, words = self.images[index], self.videos[index], LETTERS[index] * (2 + 3 * index)
         answers = [f"x{index}" * (1 + index), "y"]
         if self.layout == "messages":
-            shown = [{"type": kind, kind: each} for kind, own in (("image", images), ("video", videos)) for each in own]
+            shown = [
+                {"type": kind, kind: source} for kind, own in (("image", images), ("video", videos)) for source in own
+            ]
             question, columns = say("user", *shown, words), {}
             good, bad = (say("assistant", answer) for answer in answers)
         else:
@@ -93,7 +95,7 @@ class Rows:
         return letters.index(next(token for token in ids if token in letters))
 
     def logits_alone(self, model, ids):
-        """From stock's processor and forward, with positions from a plain loop. Call it with the plugin off."""
+        """From the unpatched processor and forward, with positions from a plain loop. Call it with the plugin off."""
         index = self.index_of(ids)
         images, videos = self.images[index], self.videos[index]
         parts = [{"type": "image"}] * len(images) + [{"type": "video"}] * len(videos)
@@ -124,7 +126,7 @@ class Rows:
 
 
 @functools.cache
-def stock_model(family):
+def unpatched_model(family):
     return model_of(family)
 
 
@@ -152,7 +154,7 @@ def trainer_for(name, model, processor, dataset, folder, arguments=None, **optio
 
 
 def vision_trainer(name, rows, folder, dataset=None, arguments=None, **options):
-    model, arguments = copy.deepcopy(stock_model(rows.family)), dict(arguments or {})
+    model, arguments = copy.deepcopy(unpatched_model(rows.family)), dict(arguments or {})
     if name in ("DPO", "KTO"):
         arguments["ref_model"] = copy.deepcopy(model)
     dataset = rows.dataset(FORMS[name]) if dataset is None else dataset
@@ -184,7 +186,7 @@ def recording(trainer):
         if real is None and kind != "generation":
             starts = (kwargs["position_ids"][0] == 0).nonzero()[1:, 0].tolist()
             parts = zip(ids[0].tensor_split(starts), hidden[0].tensor_split(starts), strict=True)
-            # On Hopper, TRL pads the row to a multiple of 128, and that padding is numbered like a sample.
+            # On Hopper, TRL pads the row to a multiple of 128, and that padding has position ids like a sample's.
             samples = (part for part in parts if (part[0] != model.generation_config.pad_token_id).any())
         else:
             real = ids != model.generation_config.pad_token_id if kind == "generation" else real.bool()
@@ -206,7 +208,7 @@ def recording(trainer):
 def assert_as_alone(rows, seen):
     """No row is missing from the loss, and each sample of each pass has the logits that it has alone."""
     assert {rows.index_of(ids) for kind, ids, _ in seen if kind == "loss"} == set(range(len(rows.images)))
-    alone = functools.cache(lambda ids: rows.logits_alone(stock_model(rows.family), list(ids)))
+    alone = functools.cache(lambda ids: rows.logits_alone(unpatched_model(rows.family), list(ids)))
     for kind, ids, logits in seen:
         assert len(logits) in (len(ids), 1 if kind == "generation" else len(ids))
         torch.testing.assert_close(logits, alone(tuple(ids))[-len(logits) :], atol=1e-3, rtol=0)

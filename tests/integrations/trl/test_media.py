@@ -70,7 +70,7 @@ def test_every_pass_has_the_frames_that_generation_had_when_they_are_drawn_at_ra
     trainer = runs.vision_trainer("GRPO", rows, tmp_path, steps_per_generation=2, num_iterations=2)
     trainer.model.model.visual.register_forward_pre_hook(lambda _, args: pixels.extend(args[0].split(4)))
     trainer.train()
-    assert len(pixels) > 8 and all(torch.equal(each, pixels[0]) for each in pixels)
+    assert len(pixels) > 8 and all(torch.equal(tensor, pixels[0]) for tensor in pixels)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_groups_completions_share_their_video_and_no_other(name, family, tmp_p
         rope_patch.revert()
     (expected, none), (scattered, less), (grouped, more) = results
     assert not none and 0 < less < more
-    assert not torch.allclose(expected["lm_head.weight"], runs.stock_model(family).lm_head.weight, atol=1e-2)
+    assert not torch.allclose(expected["lm_head.weight"], runs.unpatched_model(family).lm_head.weight, atol=1e-2)
     torch.testing.assert_close([scattered, grouped], [expected] * 2, atol=1e-4, rtol=1e-3)
 
 
@@ -103,7 +103,7 @@ def test_the_reference_model_evaluation_and_reward_functions_get_the_videos(tmp_
         assert own["video_grid_thw"].tolist() == [[1, 2, 2]]
         return sum_of_ids(completion_ids)
 
-    runs.stock_model("qwen2_5_vl").save_pretrained(tmp_path)
+    runs.unpatched_model("qwen2_5_vl").save_pretrained(tmp_path)
     rows.processor.save_pretrained(tmp_path)
     rope_patch.apply(strict=True)
     arguments = {"reward_funcs": reward, "eval_dataset": rows.dataset("prompt")}
@@ -151,11 +151,11 @@ def test_media_keep_their_order_whether_in_the_messages_or_in_columns(media, nul
     parts = [{"image": None, "video": None, "text": None} | part if null_keys else part for part in parts]
     row = {"prompt": say("user", *parts[:3], "a") + say("assistant", "b") + say("user", *parts[3:], "c")}
     for kind in ("image", "video"):
-        row[f"{kind}s"] = [f"{n}.x" for n, each in enumerate(media) if each == (kind, False)] or None
+        row[f"{kind}s"] = [f"{n}.x" for n, item in enumerate(media) if item == (kind, False)] or None
     before, found = copy.deepcopy(row), gather_media(row)
     assert row == before and gather_media(found) == found
     for kind in ("image", "video"):
-        assert found[f"{kind}s"] == [f"{n}.x" for n, each in enumerate(media) if each[0] == kind]
+        assert found[f"{kind}s"] == [f"{n}.x" for n, item in enumerate(media) if item[0] == kind]
     assert not any("image" in part for message in found["prompt"] for part in message["content"])
 
 
@@ -235,7 +235,7 @@ def test_the_image_column_only_stands_in_for_a_missing_list(images, expected):
 @pytest.mark.parametrize(
     "columns", [{"video": "Intro to ML, pt. 2"}, {"video": "gone.mp4", "image": PICTURE}, {"video": 7}]
 )
-def test_a_column_that_only_names_a_video_trains_as_on_stock(columns, tmp_path, caplog):
+def test_a_column_that_only_names_a_video_trains_as_unpatched(columns, tmp_path, caplog):
     messages = runs.Rows("qwen3_vl", "lists").row(0, "messages")["messages"]
     dataset, losses = datasets.Dataset.from_list([{"messages": messages, **columns}]), []
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""TRL's real SFTTrainer, packed against one sample at a time on stock."""
+"""TRL's real SFTTrainer, packed against one sample at a time unpatched."""
 
 import pytest
 import torch

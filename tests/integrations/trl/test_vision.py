@@ -104,7 +104,7 @@ def test_grpo_when_another_engine_writes_what_looks_just_like_an_image(masked, t
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
 def test_grpo_in_bfloat16(family, tmp_path):
-    """The yardstick is how far bf16 alone moves stock's log-probs of the same samples."""
+    """The yardstick is how far bf16 alone moves the unpatched log-probs of the same samples."""
     data, exact = Data(family, SEVERAL, nothing=[]), model_of(family)
     rounded = copy.deepcopy(exact)
     for weight in rounded.parameters():
@@ -115,7 +115,7 @@ def test_grpo_in_bfloat16(family, tmp_path):
     noise = worst_error(
         exact, data, [(_, ids, data.log_probs_alone(rounded, ids)[-len(used) :]) for _, ids, used in scored]
     )
-    print(f"{family}: worst log-prob error {error:.3f}, bf16 noise of stock alone {noise:.3f}")
+    print(f"{family}: worst log-prob error {error:.3f}, bf16 noise of unpatched code alone {noise:.3f}")
     assert error < 2 * noise
 
 

@@ -1,4 +1,4 @@
-"""Tiny checkpoints, loaded by Unsloth and by a copy of stock transformers that Unsloth cannot reach."""
+"""Tiny checkpoints, loaded by Unsloth and by a copy of unpatched transformers that Unsloth cannot reach."""
 
 import functools
 import importlib.util
@@ -46,7 +46,7 @@ def load(folder, max_seq_length=64, **options):
 
 
 @functools.cache
-def _stock_module(family):
+def _unpatched_module(family):
     spec = importlib.util.find_spec(FAMILIES[family].module)
     spec = importlib.util.spec_from_file_location(f"{spec.name}_untouched", spec.origin)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -54,10 +54,10 @@ def _stock_module(family):
     return module
 
 
-def stock(folder, family="qwen3", dtype=torch.float32):
+def unpatched(folder, family="qwen3", dtype=torch.float32):
     row = FAMILIES[family]
     name = row.class_name(row.generation_model if row.multimodal_model else "{}ForCausalLM")
-    return getattr(_stock_module(family), name).from_pretrained(folder, torch_dtype=dtype).to(DEVICE)
+    return getattr(_unpatched_module(family), name).from_pretrained(folder, torch_dtype=dtype).to(DEVICE)
 
 
 def tokens(length, batch=1):

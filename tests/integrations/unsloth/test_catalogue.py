@@ -1,4 +1,4 @@
-"""The catalogue's Unsloth scripts fail on stock and pass with the plugin."""
+"""The catalogue's Unsloth scripts fail on unpatched code and pass with the plugin."""
 
 import pytest
 
@@ -11,10 +11,10 @@ HERE = [page for page in catalogue.pages() if STACK in page.stacks]
 
 
 @pytest.mark.parametrize("page", HERE, ids=lambda page: page.folder.name)
-def test_script_fails_on_stock_and_passes_with_the_plugin(page, tmp_path):
+def test_script_fails_unpatched_and_passes_with_the_plugin(page, tmp_path):
     # CUDA does not survive a fork.
-    stock_failure = scripts.run(page.script, tmp_path, plugin=False, fresh=ON_GPU)
-    assert page.failure in (stock_failure or ""), stock_failure
+    unpatched_failure = scripts.run(page.script, tmp_path, plugin=False, fresh=ON_GPU)
+    assert page.failure in (unpatched_failure or ""), unpatched_failure
     # In a fresh process the plugin comes before `import unsloth`; in a forked one, after it.
     failure = scripts.run(page.script, tmp_path, plugin=True, fresh=ON_GPU or page is HERE[-1])
     assert failure is None, failure

@@ -4,7 +4,17 @@ import pytest
 import torch
 
 import rope_patch
-from tests.integrations.unsloth.models import TOLERANCE, error, gradients, load, logits, positions, save, stock, tokens
+from tests.integrations.unsloth.models import (
+    TOLERANCE,
+    error,
+    gradients,
+    load,
+    logits,
+    positions,
+    save,
+    tokens,
+    unpatched,
+)
 from tests.integrations.unsloth.session import ON_GPU
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -26,14 +36,14 @@ def test_forward_and_backward(checkpoint, length, start):
     ours = gradients(load(checkpoint, LIMIT, dtype=torch.bfloat16), ids, **inputs)
     inputs["attention_mask"] = torch.ones_like(ids)  # or transformers 4 builds a dense mask, of 16 GiB
     theirs, exact = (
-        gradients(stock(checkpoint, dtype=each), ids, **inputs) for each in (torch.bfloat16, torch.float32)
+        gradients(unpatched(checkpoint, dtype=dtype), ids, **inputs) for dtype in (torch.bfloat16, torch.float32)
     )
     logit_error, gradient_error = map(error, ours, theirs)
     our_rounding, their_rounding = error(ours[1], exact[1]), error(theirs[1], exact[1])
     print(f"{length} tokens from {start}: errors of logits {logit_error} and gradients {gradient_error}")
-    print(f"gradients against fp32: {our_rounding}, and stock's own {their_rounding}")
+    print(f"gradients against fp32: {our_rounding}, and the unpatched {their_rounding}")
     assert logit_error < TOLERANCE
-    # Stock in bf16 is no yardstick where it is itself over 2% from fp32. There, ours must be the closer of the two.
+    # Where unpatched bf16 is itself over 2% from fp32 it is no yardstick, and ours must be the closer of the two.
     assert gradient_error < TOLERANCE or our_rounding <= their_rounding > TOLERANCE
 
 
@@ -46,7 +56,7 @@ def test_generation_across_the_edge(checkpoint, monkeypatch, graphs):
         input_ids=prompt, attention_mask=torch.ones_like(prompt), min_new_tokens=16, max_new_tokens=16,
         do_sample=False, output_logits=True, return_dict_in_generate=True,
     )  # fmt: skip
-    expected = logits(stock(checkpoint, dtype=torch.bfloat16), output.sequences[:, :-1].clone())[0, -16:]
+    expected = logits(unpatched(checkpoint, dtype=torch.bfloat16), output.sequences[:, :-1].clone())[0, -16:]
     worst = max(error(*pair) for pair in zip(torch.cat(output.logits), expected, strict=True))
     print(f"generation across 32,768: worst error of a step {worst}")
     assert worst < TOLERANCE

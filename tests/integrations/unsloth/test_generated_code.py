@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rope_patch
-from tests.integrations.unsloth.models import YARN, error, load_vision, logits, positions, save, stock, tokens
+from tests.integrations.unsloth.models import YARN, error, load_vision, logits, positions, save, tokens, unpatched
 from tests.integrations.unsloth.session import DEVICE, ON_GPU
 from tests.support.kernels import count_launches
 from tests.support.stack import families
@@ -22,7 +22,7 @@ def test_applied_after_loading(tmp_path, monkeypatch, triton_backend, family):
         pytest.skip("this release brings flash-linear-attention, which Triton's interpreter cannot run")
     monkeypatch.setattr(reference, "DEVICE", DEVICE)
     monkeypatch.setenv("UNSLOTH_RETURN_LOGITS", "1")
-    alone = stock(save(tmp_path, family, rope=YARN), family)
+    alone = unpatched(save(tmp_path, family, rope=YARN), family)
     model = load_vision(tmp_path)[0].eval()
     report = rope_patch.apply(strict=True)
     rope = next(entry for entry in report.entries if (entry.name, entry.target) == ("rope", family))

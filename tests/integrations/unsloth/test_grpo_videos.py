@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rope_patch
-from tests.integrations.unsloth.models import load_vision, save, stock
+from tests.integrations.unsloth.models import load_vision, save, unpatched
 from tests.integrations.unsloth.session import DEVICE, ON_GPU, unsloth
 
 pytestmark = pytest.mark.skipif(unsloth.__version__ < "2026", reason="this release has no vision GRPO")
@@ -61,7 +61,7 @@ def test_a_video_column_is_refused(build):
 
 @pytest.mark.skipif(not TAKES_VIDEOS, reason="this release takes no videos")
 def test_a_video_in_the_messages_is_scored_as_it_is_alone(build, tmp_path, monkeypatch):
-    (rows, trainer), alone = build("messages"), stock(tmp_path, FAMILY)
+    (rows, trainer), alone = build("messages"), unpatched(tmp_path, FAMILY)
     batches, scores = [], []
     loss = inspect.unwrap(trainer.compute_loss).__globals__["UnslothEfficientGRPO"]
     monkeypatch.setattr(loss, "apply", lambda *args, apply=loss.apply: scores.append(args[0]) or apply(*args))

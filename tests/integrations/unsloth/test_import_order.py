@@ -1,4 +1,4 @@
-"""Unsloth mends transformers as it does alone, though the plugin came first."""
+"""Unsloth fixes transformers as it does alone, though the plugin came first."""
 
 from tests.integrations.unsloth import session
 from tests.support import process

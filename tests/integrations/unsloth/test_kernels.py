@@ -3,7 +3,17 @@
 import pytest
 
 import rope_patch
-from tests.integrations.unsloth.models import TOLERANCE, YARN, error, gradients, load, positions, save, stock, tokens
+from tests.integrations.unsloth.models import (
+    TOLERANCE,
+    YARN,
+    error,
+    gradients,
+    load,
+    positions,
+    save,
+    tokens,
+    unpatched,
+)
 from tests.integrations.unsloth.session import unsloth
 from tests.support.kernels import count_launches
 
@@ -11,14 +21,14 @@ from tests.support.kernels import count_launches
 @pytest.mark.parametrize("trained", [True, False], ids=["trained-norms", "frozen-norms"])
 def test_qwen3_norms_are_fused(tmp_path, triton_backend, trained):
     rope_patch.apply(strict=True)
-    model, reference, ids = load(save(tmp_path, rope=YARN)), stock(tmp_path), tokens(6, batch=2)
+    model, reference, ids = load(save(tmp_path, rope=YARN)), unpatched(tmp_path), tokens(6, batch=2)
     for name, weight in model.named_parameters():
         weight.requires_grad_(trained and name.endswith("_norm.weight"))
     inputs = {"position_ids": positions(20, 26)} if trained else {}
     with count_launches() as launches:
         pairs = list(zip(gradients(model, ids, **inputs), gradients(reference, ids, **inputs), strict=True))
     if trained:
-        pairs.append([each.model.layers[0].self_attn.k_norm.weight.grad for each in (model, reference)])
+        pairs.append([candidate.model.layers[0].self_attn.k_norm.weight.grad for candidate in (model, reference)])
     assert max(error(*pair) for pair in pairs) < TOLERANCE
     unsloth_fuses = hasattr(unsloth.models.qwen3, "fast_qk_norm_rope") and not trained
     assert launches["norm_rope"] == (0 if unsloth_fuses else len(model.model.layers))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rope_patch
-from tests.integrations.unsloth.models import TOLERANCE, YARN, error, load, logits, save, stock, tokens
+from tests.integrations.unsloth.models import TOLERANCE, YARN, error, load, logits, save, tokens, unpatched
 from tests.integrations.unsloth.session import DEVICE
 from tests.support.stack import STACK
 
@@ -45,7 +45,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("name", BATCHES)
 def test_a_sample_scores_as_it_does_alone(folder, name):
     rope_patch.apply(strict=True)
-    model, reference, inputs = load(folder), stock(folder), batch_of(*BATCHES[name])
+    model, reference, inputs = load(folder), unpatched(folder), batch_of(*BATCHES[name])
     columns = [0, 1, 4, 5] if name == "padding-between" else [2, 3, 4, 5]
     for training in (True, False):
         found = states_and_gradient(model.train(training), columns, **inputs)
@@ -75,7 +75,7 @@ def test_a_padded_prompt_continues_rightly_or_is_named(folder, caplog):
     inputs = batch_of([[0, 0, 1, 1, 1, 1]], None)
     options = {"max_new_tokens": 2, "min_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
     found = load(folder).generate(**inputs, **options, do_sample=False).logits[-1]
-    alone = stock(folder).generate(inputs["input_ids"][:, 2:], **options, do_sample=False).logits[-1]
+    alone = unpatched(folder).generate(inputs["input_ids"][:, 2:], **options, do_sample=False).logits[-1]
     assert (error(found, alone) < TOLERANCE) == ("continues wrongly" not in caplog.text)
 
 
@@ -90,7 +90,7 @@ def test_an_edit_to_the_config_is_named_and_then_applied(folder, tmp_path, caplo
     rope_patch.apply(strict=True)
     model, ids = load(folder), tokens(6)
     model.config.rope_scaling = dict(YARN)
-    assert error(logits(model, ids), logits(stock(folder), ids)) < TOLERANCE
+    assert error(logits(model, ids), logits(unpatched(folder), ids)) < TOLERANCE
     assert "rope_patch.apply(model) to give it the new ones" in caplog.text
     rope_patch.apply(model)
-    assert error(logits(model, ids), logits(stock(save(tmp_path, rope=YARN)), ids)) < TOLERANCE
+    assert error(logits(model, ids), logits(unpatched(save(tmp_path, rope=YARN)), ids)) < TOLERANCE

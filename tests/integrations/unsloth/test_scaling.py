@@ -1,4 +1,4 @@
-"""Unsloth's fast models rotate as stock transformers does, whatever the scaling and however it is spelled."""
+"""Unsloth's fast models rotate as unpatched transformers does, whatever the scaling and however it is spelled."""
 
 import sys
 
@@ -15,8 +15,8 @@ from tests.integrations.unsloth.models import (
     logits,
     positions,
     save,
-    stock,
     tokens,
+    unpatched,
 )
 from tests.support import process
 
@@ -41,11 +41,11 @@ def test_static_scaling(tmp_path, family, rope, request):
         # Unsloth cannot load this family in a process where it has generated its code for a vision model.
         assert "1 passed" in process.python("-m", "pytest", "-q", "-p", "no:cacheprovider", request.node.nodeid).stdout
         return
-    if family == "mistral" and not hasattr(stock(save(tmp_path, family), family).config, "rope_scaling"):
+    if family == "mistral" and not hasattr(unpatched(save(tmp_path, family), family).config, "rope_scaling"):
         pytest.skip("this transformers has no scaling for Mistral")
     rope_patch.apply(strict=True)
     model, ids = load(save(tmp_path, family, rope=rope)), tokens(12)
-    assert error(logits(model, ids), logits(stock(tmp_path, family), ids)) < TOLERANCE
+    assert error(logits(model, ids), logits(unpatched(tmp_path, family), ids)) < TOLERANCE
 
 
 @pytest.mark.parametrize("rope", [DYNAMIC, LONGROPE], ids=lambda rope: rope["rope_type"])
@@ -55,7 +55,7 @@ def test_scaling_that_follows_the_length(tmp_path, rope):
     model, ids = load(save(tmp_path, rope={**rope, **trained}, **trained)), tokens(6)
     for stop in (240, 96, 6):  # longest first, so that anything kept from a call shows
         inputs = {"position_ids": positions(0, stop, stop // 6), "attention_mask": torch.ones_like(ids)}
-        assert error(logits(model, ids, **inputs), logits(stock(tmp_path), ids, **inputs)) < TOLERANCE
+        assert error(logits(model, ids, **inputs), logits(unpatched(tmp_path), ids, **inputs)) < TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_scaling_that_follows_the_length(tmp_path, rope):
 )
 def test_configs_as_people_save_them(tmp_path, spelling):
     ids = tokens(8)
-    expected = logits(stock(save(tmp_path, rope=YARN)), ids)
+    expected = logits(unpatched(save(tmp_path, rope=YARN)), ids)
     edit_config(tmp_path, **{"rope_scaling": None, "rope_parameters": None, "rope_theta": None, **spelling})
     rope_patch.apply(strict=True)
     assert error(logits(load(tmp_path, 20), ids), expected) < TOLERANCE
@@ -81,7 +81,7 @@ def test_configs_as_people_save_them(tmp_path, spelling):
 def test_native_scaling_outlives_a_longer_max_seq_length(tmp_path, rope):
     ids = tokens(6)
     inputs = {"position_ids": positions(0, 120, 20), "attention_mask": torch.ones_like(ids)}
-    expected = logits(stock(save(tmp_path, "llama", rope=rope), "llama"), ids, **inputs)
+    expected = logits(unpatched(save(tmp_path, "llama", rope=rope), "llama"), ids, **inputs)
     model = load(tmp_path, 128)
     rope_patch.apply(strict=True)
     assert error(logits(model, ids, **inputs), expected) < TOLERANCE
@@ -90,7 +90,7 @@ def test_native_scaling_outlives_a_longer_max_seq_length(tmp_path, rope):
 def test_an_unscaled_model_gets_the_stretch_that_unsloth_announces(tmp_path, caplog):
     rope_patch.apply(strict=True)
     model, ids = load(save(tmp_path / "plain"), 128), tokens(8)
-    linear = stock(save(tmp_path / "linear", rope={"rope_type": "linear", "factor": 2.0}))
+    linear = unpatched(save(tmp_path / "linear", rope={"rope_type": "linear", "factor": 2.0}))
     assert error(logits(model, ids), logits(linear, ids)) < TOLERANCE
     assert 'scaling="yarn"' in caplog.text
 
@@ -99,10 +99,10 @@ def test_yarn_on_request_replaces_the_stretch_and_is_saved(tmp_path):
     model, ids = load(save(tmp_path / "plain", limit=16), 64), tokens(8)
     rope_patch.apply(model, max_seq_length=64, scaling="yarn")
     actual = logits(model, ids)
-    assert error(actual, logits(stock(save(tmp_path / "yarn", rope=YARN)), ids)) < TOLERANCE
+    assert error(actual, logits(unpatched(save(tmp_path / "yarn", rope=YARN)), ids)) < TOLERANCE
     rope_patch.revert()
     model.config.save_pretrained(tmp_path / "plain")
-    assert error(actual, logits(stock(tmp_path / "plain"), ids)) < TOLERANCE
+    assert error(actual, logits(unpatched(tmp_path / "plain"), ids)) < TOLERANCE
 
 
 def test_yarn_on_request_is_refused_without_the_table_patch(tmp_path):
@@ -114,4 +114,4 @@ def test_yarn_on_request_is_refused_without_the_table_patch(tmp_path):
 def test_the_loaders_rope_scaling_argument_counts(tmp_path):
     rope_patch.apply(strict=True)
     model, ids = load(save(tmp_path / "plain", limit=16), 64, rope_scaling=dict(YARN)), tokens(8)
-    assert error(logits(model, ids), logits(stock(save(tmp_path / "yarn", rope=YARN)), ids)) < TOLERANCE
+    assert error(logits(model, ids), logits(unpatched(save(tmp_path / "yarn", rope=YARN)), ids)) < TOLERANCE

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 import rope_patch
-from tests.integrations.unsloth.models import DTYPE, YARN, load, save, stock, tiny_processor, tokens
+from tests.integrations.unsloth.models import DTYPE, YARN, load, save, tiny_processor, tokens, unpatched
 from tests.integrations.unsloth.session import ON_GPU, unsloth
 
 
 @pytest.mark.parametrize(
     "four_bit", [False, pytest.param(True, marks=pytest.mark.skipif(not ON_GPU, reason="needs a GPU"))]
 )
-def test_first_loss_is_stocks_and_training_lowers_it(tmp_path, four_bit):
+def test_first_loss_is_unchanged_and_training_lowers_it(tmp_path, four_bit):
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
@@ -19,7 +19,7 @@ def test_first_loss_is_stocks_and_training_lowers_it(tmp_path, four_bit):
     length, dtype = (40_960, torch.bfloat16) if ON_GPU else (8, DTYPE)
     rope = {**YARN, "original_max_position_embeddings": 32_768} if ON_GPU else YARN
     save(tmp_path, limit=4 * rope["original_max_position_embeddings"], rope=rope, num_key_value_heads=2)
-    reference = stock(tmp_path, dtype=dtype)
+    reference = unpatched(tmp_path, dtype=dtype)
     model = load(tmp_path, length, dtype=dtype, load_in_4bit=four_bit)
     model = unsloth.FastLanguageModel.get_peft_model(model, r=8, use_gradient_checkpointing="unsloth")
     ids = tokens(length)
@@ -36,6 +36,6 @@ def test_first_loss_is_stocks_and_training_lowers_it(tmp_path, four_bit):
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     with torch.no_grad():
         expected = torch.nn.functional.cross_entropy(reference(ids).logits[0, :-1].float(), ids[0, 1:]).item()
-    print(f"{length} tokens, 4-bit {four_bit}: losses {losses}, stock's first {expected}")
+    print(f"{length} tokens, 4-bit {four_bit}: losses {losses}, the unpatched first {expected}")
     assert losses[0] == pytest.approx(expected, rel=0.02 if four_bit else 0.002)
     assert losses[-1] < losses[0]

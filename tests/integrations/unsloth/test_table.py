@@ -15,9 +15,9 @@ from tests.integrations.unsloth.models import (
     logits,
     positions,
     save,
-    stock,
     table_rows,
     tokens,
+    unpatched,
 )
 from tests.integrations.unsloth.session import ON_GPU, unsloth
 
@@ -49,7 +49,7 @@ def test_training_on_a_table_grown_in_inference_mode(tmp_path, family):
     with torch.inference_mode():
         logits(model, ids, **inputs)
     assert not model.model.rotary_emb.multi_gpu_cos_cached[0].is_inference()
-    pairs = zip(gradients(model, ids, **inputs), gradients(stock(tmp_path, family), ids, **inputs), strict=True)
+    pairs = zip(gradients(model, ids, **inputs), gradients(unpatched(tmp_path, family), ids, **inputs), strict=True)
     assert max(error(*pair) for pair in pairs) < TOLERANCE
 
 
@@ -66,7 +66,7 @@ def test_checkpointed_backward_after_the_table_has_changed(tmp_path):
 
     hook = model.register_forward_hook(longer_forward_in_between)
     inputs = {"position_ids": positions(100, 106)}
-    assert error(gradients(model, ids, **inputs)[1], gradients(stock(tmp_path), ids, **inputs)[1]) < TOLERANCE
+    assert error(gradients(model, ids, **inputs)[1], gradients(unpatched(tmp_path), ids, **inputs)[1]) < TOLERANCE
 
 
 @pytest.mark.parametrize("rope", [YARN, {"rope_type": "dynamic", "factor": 4.0}], ids=["yarn", "dynamic"])
@@ -83,7 +83,7 @@ def test_decoding_across_the_edge(tmp_path, rope):
             steps.append(output.logits.clone())
         return torch.cat(steps)
 
-    assert error(decode(load(save(tmp_path, rope=rope))), decode(stock(tmp_path))) < TOLERANCE
+    assert error(decode(load(save(tmp_path, rope=rope))), decode(unpatched(tmp_path))) < TOLERANCE
 
 
 @pytest.mark.parametrize("start", [-1, 2**24])
@@ -105,7 +105,7 @@ def test_revert_gives_unsloths_own_numbers_and_a_copy_works(tmp_path):
     before, keys = logits(model, ids), list(model.state_dict())
     rope_patch.apply(model, strict=True)
     assert list(model.state_dict()) == keys
-    assert error(logits(copy.deepcopy(model), ids), logits(stock(tmp_path), ids)) < TOLERANCE
+    assert error(logits(copy.deepcopy(model), ids), logits(unpatched(tmp_path), ids)) < TOLERANCE
     rope_patch.revert()
     assert error(logits(model, ids), before) < 2e-3
 

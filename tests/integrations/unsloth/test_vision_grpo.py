@@ -8,7 +8,7 @@ from packaging.version import Version
 
 import rope_patch
 from rope_patch._reporting import optimisations
-from tests.integrations.unsloth.models import load_vision, save, stock
+from tests.integrations.unsloth.models import load_vision, save, unpatched
 from tests.integrations.unsloth.session import DEVICE, ON_GPU, unsloth
 from tests.support.models import said_of, trust_observers
 
@@ -36,7 +36,7 @@ def largest_errors(tmp_path, monkeypatch, family, shapes, settings, completion=N
 
     for module in (reference, training):
         monkeypatch.setattr(module, "DEVICE", DEVICE)
-    data, alone = training.Data(family, shapes), stock(save(tmp_path, family, limit=4096), family)
+    data, alone = training.Data(family, shapes), unpatched(save(tmp_path, family, limit=4096), family)
     model, processor = load_vision(tmp_path)
     model = unsloth.FastVisionModel.get_peft_model(model, r=4, use_gradient_checkpointing=ON_GPU and "unsloth")
     processor.tokenizer.padding_side = "right"
