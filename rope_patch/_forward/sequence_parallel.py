@@ -61,7 +61,8 @@ def vision_model_call(model: Any, forward: Function, arguments: Arguments, shard
     if adapter is not None and adapter.bidirectional is None and arguments.get("input_ids") is not None:
         return partial(_run_on_whole_rows, forward, _gather(arguments, shard), shard)
     if not has_media(arguments):
-        return None
+        builds_masks = adapter is not None and adapter.bidirectional is not None
+        return _text_only_call(model, forward, arguments, shard, builds_masks)
     if adapter is None:
         cause = f"rope_patch does not know where {type(model).__name__} puts their features"
     elif adapter.bidirectional is not None:
@@ -82,6 +83,7 @@ def text_model_call(model: Any, forward: Function, arguments: Arguments, shard: 
     if releases.past_length(arguments) or not record.shapes_fit(whole):
         return None
     batch = text_model.read_batch(whole)[0]
+    _refuse_several_chunks(model, batch)
     lengths = sample_lengths.of(model, whole, is_sharded=True) if sample_lengths.follows_length(model) else None
     backend = _backend(model, whole, batch, shard)
     if not is_whole and backend is None and lengths is None and arguments.get("position_ids") is not None:
@@ -92,7 +94,7 @@ def text_model_call(model: Any, forward: Function, arguments: Arguments, shard: 
         tokens = torch.arange(batch.rows * batch.length, device="cpu").view(batch.rows, -1)
         inputs = TokenLayout(batch, shard.of(tokens), None).gather_arguments(arguments)
     if inputs.get("position_ids") is None:
-        inputs["position_ids"] = batch.on_device(shard.of(batch.counted_positions()).contiguous())
+        inputs["position_ids"] = _positions_of_shard(batch, shard)
     if backend is not None:
         inputs = {name: value for name, value in inputs.items() if name not in ROW_ARGUMENTS}
         inputs["attention_mask"] = AttentionMetadata(backend, None, None, backend.usage)
@@ -110,6 +112,30 @@ def refuse_packed_rows(position_ids: Tensor, implementation: str) -> None:
             "cannot restore it for this model, so they would see each other. Use flash attention with one row in each "
             "batch, or turn packing and padding_free off."
         )
+
+
+def _text_only_call(
+    model: Any, forward: Function, arguments: Arguments, shard: Shard, builds_masks: bool
+) -> Function | None:
+    """For a vision model that gets only a shard, and may make its text model's positions and masks from that alone."""
+    has_positions = arguments.get("position_ids") is not None
+    if has_positions and not builds_masks:
+        return None
+    whole = _gather(arguments, shard)
+    if releases.past_length(arguments) or not record.shapes_fit(whole):
+        return None
+    batch = record.read(whole)
+    # In a single row, flash attention tells the padding from the sample by their position ids.
+    finds_padding = "flash" in adapters.text_model_of(model).config._attn_implementation and batch.rows == 1
+    if builds_masks and any(batch.padding()[:2]) and not finds_padding and "packing" not in engine.settings.skip:
+        raise _lost_mask(model, "Pad on the right instead.")
+    if has_positions:
+        return None
+    return partial(forward, **{**arguments, "position_ids": _positions_of_shard(batch, shard)})
+
+
+def _positions_of_shard(batch: Batch, shard: Shard) -> Tensor:
+    return batch.on_device(shard.of(batch.counted_positions()).contiguous())
 
 
 def _run_on_whole_rows(forward: Function, arguments: Arguments, shard: Shard) -> Any:
@@ -182,13 +208,24 @@ def _backend(model: Any, whole: Arguments, batch: Batch, shard: Shard) -> Ulysse
     if is_known and (implementation == "sdpa" or "flash" in implementation):
         return UlyssesBackend(model, batch, whole, shard.ranks)
     if loses_window or loses_padding:
-        raise RopePatchError(
-            "DeepSpeed's Ulysses drops the attention mask, and rope_patch cannot restore it for this call of "
-            f"{type(model).__name__}. "
-            + ("Its sliding window needs flash attention." if loses_window else "Pad on the right instead.")
-        )
+        way_out = "Its sliding window needs flash attention." if loses_window else "Pad on the right instead."
+        raise _lost_mask(model, way_out)
     refuse_packed_rows(batch.counted_positions(), implementation)
     return None
+
+
+def _lost_mask(model: Any, way_out: str) -> RopePatchError:
+    return RopePatchError(
+        "DeepSpeed's Ulysses drops the attention mask, and rope_patch cannot restore it for this call of "
+        f"{type(model).__name__}. {way_out}"
+    )
+
+
+def _refuse_several_chunks(model: Any, batch: Batch) -> None:
+    has_chunks = "chunked_attention" in (getattr(model.config, "layer_types", None) or ())
+    size = getattr(model.config, "attention_chunk_size", None)
+    if has_chunks and size is not None and batch.length > size:
+        raise _lost_mask(model, f"It attends within chunks of {size} tokens, so train longer rows with sp_size=1.")
 
 
 def _refuse_recurrent_layers(model: Any) -> None:

@@ -10,3 +10,4 @@ from rope_patch._patching import Patch
 
 def patches(families: Collection[Family]) -> Iterator[Patch]:
     yield Patch(NAME, ulysses.MODULE, ulysses.install)
+    yield Patch("packing", ulysses.MODULE, ulysses.leave_shards_alone)

@@ -16,6 +16,7 @@ from rope_patch._forward.backends.ulysses import WholeRowMask
 from rope_patch._integrations.deepspeed import dataloader
 from rope_patch._models import adapters, backbones, third_party
 from rope_patch._patching import Function, Ledger, UpstreamChanged, origin, require
+from rope_patch._patching.engine import engine
 from rope_patch._patching.ledger import Site, beneath_ours
 from rope_patch._patching.views import View, shallow_copy
 
@@ -36,6 +37,15 @@ def install(module: ModuleType, ledger: Ledger) -> None:
     ledger.replace(attention_class, "register_with_transformers", classmethod(register_with_transformers))
     ledger.wrap(require(module, "UlyssesSPDataLoaderAdapter"), "refill", dataloader.wrap_refill)
     _hook_registered(ledger)
+
+
+def leave_shards_alone(module: ModuleType, ledger: Ledger) -> None:
+    """For runs that skip the hook. A rank that unpacked or refused its own shard would leave the others waiting."""
+
+    def is_sharded(model: Any, arguments: Arguments) -> bool:
+        return (sequence_parallel.NAME, MODULE) not in engine.active and is_registered(model)
+
+    third_party.leave_packing_to(is_sharded, ledger)
 
 
 def is_registered(model: Any) -> bool:

@@ -21,7 +21,8 @@ def run(ranks, *cases):
 @on_a_cpu
 def test_two_ranks():
     models = ("padding", "other_vision_models", "evaluation", "compiled", "undo", "varlen_in_bf16")
-    run(2, *ON_ANY_RANKS, *models, "trainer", "sft_on_text", "sft_on_images", "grpo", "example")
+    trainers = ("trainer", "sft_on_text", "sft_on_images", "grpo", "example")
+    run(2, *ON_ANY_RANKS, *models, "without_position_ids", "skipped", *trainers)
 
 
 @on_a_cpu

@@ -284,6 +284,20 @@ def memory():
         assert share < 1.15 / ranks
 
 
+def without_position_ids():
+    """These vision models get only a shard, and would count its positions from 0."""
+    from tests.support import vision_models
+
+    model = vision_models.build("gemma4")[0]
+    check(model, [text_case(model, 4, keep=())])
+    model = tiny_model("qwen3_vl", **HEADS)
+    batch, expected = text_case(model, 16, keep=())
+    embed = model.get_input_embeddings()
+    with under_ulysses(model):
+        run = lambda input_ids, **inputs: model(inputs_embeds=embed(input_ids), **inputs)  # noqa: E731
+        assert_same(on_all_ranks(model, shards_of([batch])[0], batch, run), expected)
+
+
 def assert_refused(model, batch, cause, edit=None):
     with under_ulysses(model):
         shard = shards_of([batch])[0]
@@ -298,6 +312,8 @@ def refusals():
     model = tiny_model("qwen3", **HEADS)
     plain, packed = text_case(model, 16)[0], text_case(model, 8, 8)[0]
     assert_refused(tiny_model("qwen3_5", text_only=True, **HEADS), plain, "linear_attention layers")
+    chunks = {"attention_chunk_size": 12, "head_dim": 8, "intermediate_size_mlp": 32, "num_local_experts": 2}
+    assert_refused(small_model("llama4_text", **chunks), plain, "chunks of 12 tokens")
     assert_refused(small_model("stablelm", **HEADS), packed, "cannot restore it for this model")
     with under_ulysses(model), pytest.raises(rope_patch.RopePatchError, match="cannot restore it"):
         model.model.forward(**shards_of([packed])[0])
@@ -316,6 +332,10 @@ def refusals():
         batch = image_batch(processor)
         assert_refused(model, labelled(batch, list(batch["input_ids"])), "a mask of its own")
         assert_refused(model, plain, "sliding window needs flash attention")
+        samples = random_samples(3)
+        left_padded = labelled(pack(samples, left=1), samples)
+        for batch in (left_padded, without(left_padded, "position_ids")):
+            assert_refused(model, batch, "Pad on the right")
 
 
 def evaluation():
@@ -359,6 +379,18 @@ def undo():
         logits = torch.cat(from_every_rank(model(**twice).logits[0].detach()))
         torch.testing.assert_close(logits[:8], expected["logits"][:8], atol=1e-4, rtol=0)
         assert (logits[8:] - expected["logits"][8:]).abs().max() > 0.1
+
+
+def skipped():
+    """Only the first rank's shard has two samples. If that rank acted on them alone, the other would wait for ever."""
+    model = tiny_model("llama", **HEADS)
+    batch = text_case(model, 3, 13)[0]
+    with under_ulysses(model, rows=1):
+        shard = shards_of([batch])[0]
+        rope_patch.revert()
+        logits = model(**shard).logits
+        rope_patch.apply(strict=True, skip=["sequence_parallel"])
+        torch.testing.assert_close(model(**shard).logits, logits, atol=1e-4, rtol=0)
 
 
 def gloo_exchanges_on_device():
