@@ -39,7 +39,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _NEED_A_LOOK = (*_HOOKS, "lora_variant", "_hf_hook", "scale_grad_by_freq")
 _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _MODELS = ("model", "tower")
-# The tables in which a model looks functions up, and the setting of the model or its config that names the entry.
+# The tables in which a model looks functions up, and the setting of the model or its config that names the key.
 _TABLES = (
     ("transformers.modeling_utils", "ALL_ATTENTION_FUNCTIONS", "_attn_implementation"),
     ("transformers.integrations.moe", "ALL_EXPERTS_FUNCTIONS", "_experts_implementation"),
@@ -121,9 +121,9 @@ class _Walk:
                 if code := self._inspection.first_unknown(value):
                     return f"runs {code} as its {name.strip('_')}, {_UNKNOWN}. Remove it to turn this on."
         for path, table, setting in _TABLES if kind in _MODELS else ():
-            entry = getattr(module, setting, None) or getattr(module.config, setting, None)
-            entry = entry or ("ForCausalLM" if setting == "loss_type" else None)
-            if code := self._inspection.first_unknown(getattr(sys.modules.get(path), table, {}).get(entry)):
+            key = getattr(module, setting, None) or getattr(module.config, setting, None)
+            key = key or ("ForCausalLM" if setting == "loss_type" else None)
+            if code := self._inspection.first_unknown(getattr(sys.modules.get(path), table, {}).get(key)):
                 return f"gets {code} from {table}, {_UNKNOWN}. Use transformers' own function to turn this on."
         return None
 

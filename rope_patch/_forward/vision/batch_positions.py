@@ -74,7 +74,7 @@ def compute(
 ) -> BatchPositions:
     batch, given = read(model, rules, arguments, media), arguments.get("position_ids")
     own_cache, scheme = releases.cache_of(arguments), None if batch.grids is None else rules.spec.scheme(model.config)
-    tokens = None if for_generate or batch.past else batch.tokens
+    tokens = None if scheme is None or for_generate or batch.past else batch.tokens
     if scheme is not None and tokens is not None and (unfilled := unfilled_run(arguments, tokens, scheme)):
         lost_pixels.report(arguments, model.training and torch.is_grad_enabled(), *unfilled)
     rope_delta = recalled = rope_deltas.recall(own_cache, batch, for_generate)
