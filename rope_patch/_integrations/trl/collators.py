@@ -64,7 +64,8 @@ def _collate_with_media(original: Function) -> Function:
             return original(self, examples)
         normal = rows.normalise([rows.with_preferred_images(self, example) for example in examples])
         paligemma.require_images(self.processor, normal)
-        collator = paligemma.accepting_completions(self)
+        if (collator := paligemma.accepting_completions(self)) is not self:
+            normal = paligemma.with_end_tokens(self.processor, normal)
         with processor.with_videos(self.processor, videos.decode(self.processor, normal)):
             batch = original(collator, [{key: row[key] for key in row if key != "image"} for row in normal])
         # The Idefics3 processor of transformers 5.5 drops the text-only rows at the end of a batch.

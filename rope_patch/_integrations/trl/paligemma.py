@@ -22,6 +22,15 @@ def require_images(processor: Any, rows: Sequence[Row]) -> None:
         )
 
 
+def with_end_tokens(processor: Any, rows: Sequence[Row]) -> list[dict[str, Any]]:
+    """End each plain-string completion as the processor's `suffix` does. A chat template ends its own turns."""
+    end, keys = processor.tokenizer.eos_token, ("completion", "chosen", "rejected")
+    return [
+        {**row, **{key: row[key].removesuffix(end) + end for key in keys if isinstance(row.get(key), str)}}
+        for row in rows
+    ]
+
+
 def accepting_completions(collator: Any) -> Any:
     """Return the collator, or for PaliGemma a copy whose processor also takes text alone."""
     own = collator.processor

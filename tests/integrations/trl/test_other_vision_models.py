@@ -224,7 +224,8 @@ def test_paligemma_scores_a_completion_as_its_processors_suffix(name, tmp_path):
     model, processor = vision_models.build("paligemma")
     end, rows, losses, targets = processor.tokenizer.eos_token, [], [], 0
     for seed, (prompt, answer) in enumerate([("<image>A?", "a cat"), ("<image>A longer one?", "no")]):
-        answers = {"chosen": answer + end, "rejected": "other"} if name == "DPO" else {"completion": answer + end}
+        written = answer + end * seed  # Only the second row has the end token already.
+        answers = {"chosen": written, "rejected": "other"} if name == "DPO" else {"completion": written}
         rows.append(
             {"prompt": prompt, "images": [noise(seed)], **answers, **({"label": True} if name == "KTO" else {})}
         )
@@ -244,6 +245,8 @@ def test_paligemma_scores_a_completion_as_its_processors_suffix(name, tmp_path):
         with pytest.raises(rope_patch.RopePatchError, match="Upgrade transformers"):
             trainer.train()
         return
+    if name == "DPO":  # The logs below cover only the chosen completions.
+        assert trainer.data_collator(rows)["input_ids"].eq(processor.tokenizer.eos_token_id).sum(1).tolist() == [1] * 4
     trainer.train()
     logged = trainer.state.log_history[0]
     total = logged["loss"] * targets if name == "SFT" else -logged["logps/chosen"] * len(rows)
