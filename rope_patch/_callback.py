@@ -21,7 +21,7 @@ class RopePatchCallback(TrainerCallback):
     It needs no call to `apply`, and keeps the settings of an earlier one. It logs these values for its own process:
 
     - ``rope_patch/<kind>``: how many batches needed that kind of fix since training began.
-    - ``rope_patch/tokens_saved``: the share of tokens that did not have to be computed, since the last log.
+    - ``rope_patch/tokens_saved``: the share of training tokens that did not have to be computed, since the last log.
     - ``rope_patch/logprob_gap``, in GRPO and RLOO: the mean absolute difference between the sampled tokens' log-probs
       in `generate` and in the training pass. A warning follows if rounding cannot explain it.
 

@@ -20,6 +20,8 @@ _running: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary(
 def install(module: ModuleType, ledger: Ledger) -> None:
     trainer = require(module, "Trainer")
     ledger.around(trainer, "log", _adding_counts, "logs")
+    for method in ("evaluate", "predict"):
+        ledger.around(trainer, method, _left_out_of_training_logs)
     ledger.on_undo(_running.clear)
     ledger.around(trainer, "train", _starting_a_run)
     # The trainer calls this after every optimiser step.
@@ -34,6 +36,16 @@ def _adding_counts(trainer: Any, arguments: Arguments) -> Iterator[None]:
         if hasattr(callback, "_repair_logs"):
             arguments["logs"].update(callback._repair_logs())
     yield
+
+
+@contextlib.contextmanager
+def _left_out_of_training_logs(trainer: Any, arguments: Arguments) -> Iterator[None]:
+    """Evaluation may save tokens where training saves none, as under sequence parallelism."""
+    callbacks = [callback for callback in trainer.callback_handler.callbacks if hasattr(callback, "_repair_logs")]
+    unlogged = [optimisations.tokens - callback._tokens_at_last_log for callback in callbacks]
+    yield
+    for callback, tokens in zip(callbacks, unlogged, strict=True):
+        callback._tokens_at_last_log = optimisations.tokens - tokens
 
 
 @contextlib.contextmanager
