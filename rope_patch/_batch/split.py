@@ -60,13 +60,18 @@ def items_by_row(batch: Arguments, modality: Modality) -> list[list[Item]]:
     grids, counts, types = to_host([batch.get(key) for key in (modality.grids, f"num_{name}s", TYPES)])
     if not isinstance(pixels, Tensor | None):
         raise RopePatchError(f"split_batch needs {modality.pixels} as one tensor. Pass return_tensors='pt'.")
-    if grids is None and modality is IMAGE and pixels is not None and pixels.ndim > 2:
-        padded_rows = pixels.ndim == 5 and batch.get("pixel_attention_mask") is not None
-        found = MediaAdapter(padded_rows).by_row(batch, IMAGE, None if padded_rows else counts)
+    if grids is None and pixels is not None and pixels.ndim > 2 and (modality is IMAGE or len(pixels)):
+        if modality is not IMAGE and pixels.ndim != 5:
+            raise RopePatchError(
+                f"split_batch cannot take this model's videos apart: they have no grids, and {modality.pixels} is not "
+                "[videos, frames, channels, height, width]. Call the processor once for each micro-batch."
+            )
+        padded_rows = modality is IMAGE and pixels.ndim == 5 and batch.get("pixel_attention_mask") is not None
+        found = MediaAdapter(padded_rows).by_row(batch, modality, None if padded_rows else counts)
         if found is None or len(found) != rows:
             raise RopePatchError(
-                f"split_batch cannot tell which rows the {len(pixels)} entries of {IMAGE.pixels} belong to. Add "
-                "num_images to the batch, with the number of those entries for each row."
+                f"split_batch cannot tell which rows the {len(pixels)} entries of {modality.pixels} belong to. Add "
+                f"num_{name}s to the batch, with the number of those entries for each row."
             )
         return found
     grids = np.zeros((0, 3), int) if grids is None else grids

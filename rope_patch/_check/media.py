@@ -1,5 +1,6 @@
 """Assigns a batch's images, videos and audio to its samples."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rope_patch._batch import placeholders, record
 from rope_patch._batch.arguments import TYPES, Arguments, has_features, has_grids
+from rope_patch._batch.host import Array, to_host
 from rope_patch._batch.media import ALL_MODALITIES, IMAGE, MODALITIES, VIDEO
 from rope_patch._batch.positions import media_positions
 from rope_patch._batch.split import items_by_row
@@ -20,6 +22,10 @@ from rope_patch._forward.vision import adapted_model, batch_positions
 from rope_patch._models import adapters
 from rope_patch._models.adapters import MediaAdapter
 from rope_patch._models.rope_index_rules import RopeIndexRules
+
+_COUNTS = {f"num_{modality.name}s" for modality in ALL_MODALITIES}
+# The names of arguments on which an item's number of placeholders may depend.
+_SIZES = re.compile(r"size|shape|grid|position_ids|num_")
 
 
 def assign(model: Any, arguments: Arguments, media: dict[str, Any], samples: list[Sample]) -> list[Finding]:
@@ -35,8 +41,9 @@ def assign(model: Any, arguments: Arguments, media: dict[str, Any], samples: lis
         if adapter is not None and is_adapted and IMAGE.pixels in media:
             _fix_inputs(joining, adapter, arguments, samples)
         assigned = _assign_by_placeholders(adapter if is_adapted else None, media, samples, tokens)
-    for key in media.keys() - assigned:
-        _assign_by_counts(key, media[key], samples, tokens.get(placeholders.modality_of(key) or ""))
+    may_pad_rows = adapter is None or adapter.padded_rows
+    for key in sorted(media.keys() - assigned - _COUNTS):
+        _assign_by_counts(key, media, samples, tokens.get(placeholders.modality_of(key) or ""), may_pad_rows)
     return notes
 
 
@@ -110,7 +117,8 @@ def _assign_by_placeholders(
     for modality in MODALITIES:
         by_sample = None
         if adapter is not None and modality is IMAGE:
-            by_sample = adapter.by_row(media, tokens=(ids == tokens["image"]).sum(1).numpy())
+            in_samples = (ids == tokens["image"]).sum(1).numpy()
+            by_sample = adapter.by_row(media, IMAGE, _given_counts(media, "image", in_samples), in_samples)
         if by_sample is None and modality.grids in media:
             try:
                 by_sample = items_by_row(batch, modality)
@@ -126,18 +134,43 @@ def _assign_by_placeholders(
     return assigned
 
 
-def _assign_by_counts(key: str, value: Any, samples: list[Sample], token: int | None) -> None:
+def _given_counts(media: dict[str, Any], kind: str | None, tokens: Array) -> Array | None:
+    """The batch's `num_images` or the like, if it gives items to exactly the samples that have placeholders."""
+    (counts,) = to_host([media.get(f"num_{kind}s")])
+    return counts if counts is not None and np.array_equal(counts > 0, tokens > 0) else None
+
+
+def _differ_in_size(media: dict[str, Any], kind: str | None) -> bool:
+    keys = (key for key in media.keys() - _COUNTS if placeholders.modality_of(key) == kind and _SIZES.search(key))
+    sizes = (media[key].tolist() if torch.is_tensor(media[key]) else media[key] for key in keys)
+    return any(len(set(map(str, parts))) > 1 for parts in sizes if isinstance(parts, list | tuple))
+
+
+def _assign_by_counts(
+    key: str, media: dict[str, Any], samples: list[Sample], token: int | None, may_pad_rows: bool
+) -> None:
     """Assign an argument that no adapter knows, if it has an entry per sample or per equal run of placeholders."""
     tokens = np.array([1 if token is None else int((sample.ids == token).sum()) for sample in samples])
+    value, kind = media[key], placeholders.modality_of(key)
     counts: Any = np.minimum(tokens, 1)
     if not (entries := len(value) if getattr(value, "ndim", 1) else 0):
         for sample in samples:
             sample.arguments[key] = value
     elif tokens.any():
-        if entries == len(samples) and getattr(value, "ndim", 0) > 3 + key.startswith("pixel_values"):
+        has_row_axis = getattr(value, "ndim", 0) > 3 + key.startswith("pixel_values") + (kind == "video")
+        if may_pad_rows and has_row_axis and entries == len(samples):
             counts = np.ones_like(tokens)  # Each row's images, padded to the same number.
-        if counts.sum() != entries and (counts := adapters.items_per_row(tokens, np.ones(entries, int))) is None:
-            raise Unchecked(f"It is unclear which of the {entries} entries of {key} belong to which sample.")
+        elif (given := _given_counts(media, kind, tokens)) is not None and given.sum() == entries:
+            counts = given
+        elif counts.sum() != entries:
+            is_a_guess = counts.sum() > 1 and _differ_in_size(media, kind)
+            counts = None if is_a_guess else adapters.items_per_row(tokens, np.ones(entries, int))
+        if counts is None:
+            advice = f" Add num_{kind}s to the batch, with the number of those entries for each sample." if kind else ""
+            raise Unchecked(
+                f"The check cannot run, because it is unclear which of the {entries} entries of {key} belong to which "
+                f"sample.{advice}"
+            )
         for row in tokens.nonzero()[0]:
             samples[row].arguments[key] = value[counts[:row].sum() : counts[: row + 1].sum()]
 

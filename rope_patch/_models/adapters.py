@@ -96,8 +96,19 @@ class MediaAdapter:
             counts: How many images, videos or audio clips each row has, if that is known.
             tokens: How many of the modality's placeholders each row has, if that is known.
         """
-        if (items := self.split(arguments, modality)) is None:
+        groups = arguments.get(IMAGES_PER_ROW) if modality is IMAGE else None
+        if (
+            items := self.split(arguments if groups is None else {**arguments, IMAGES_PER_ROW: None}, modality)
+        ) is None:
             return None
+        if groups is not None:
+            # LLaVA-OneVision must know which images were processed together. The first of them carries their count.
+            groups = [int(count) for count in groups if count]
+            if sum(groups) != len(items):
+                return None
+            carried = ([] if index else [count] for count in groups for index in range(count))
+            for item, own in zip(items, carried, strict=True):
+                item[IMAGES_PER_ROW] = item[IMAGE.pixels].new_tensor(own, dtype=torch.long)
         if counts is None and tokens is None and self.padded_rows:
             counts = _filled_tiles(arguments[IMAGE.pixels]).sum(1)
         if counts is None or sum(counts) != len(items):
@@ -105,10 +116,13 @@ class MediaAdapter:
             # The placeholders are in proportion to the grids, unless the items differ in some other size.
             is_uniform = all(torch.equal(item[key], items[0][key]) for item in items for key in _SIZES if key in item)
             rows, counts = 0 if has_any is None else np.count_nonzero(has_any), None
-            if rows and rows in (1, len(items)) and (grids is None or not is_uniform):
+            if groups and rows == len(groups):
+                counts = np.zeros(len(has_any), int)
+                counts[np.flatnonzero(has_any)] = groups
+            elif rows and rows in (1, len(items)) and (grids is None or not is_uniform):
                 # Either one row has all the items, or each row with placeholders has one.
                 counts = np.minimum(has_any, 1) * (len(items) // rows)
-            elif tokens is not None and is_uniform:
+            elif tokens is not None and is_uniform and len(set(groups or ())) < 2:
                 counts = items_per_row(tokens, np.ones(len(items), int) if grids is None else grids.prod(-1))
         remaining = iter(items)
         return None if counts is None else [list(islice(remaining, int(count))) for count in counts]

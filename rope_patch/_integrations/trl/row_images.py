@@ -63,12 +63,10 @@ def by_row_of(model: Any, adapter: MediaAdapter, batch: Mapping[str, Any], ids: 
     """Each row's images or tiles, or None if that would take a guess."""
     joining = adapters.find(model)[0]
     (placeholders,) = to_host([ids.eq(adapters.image_token(joining)).sum(1)])
-    by_row = adapter.by_row({**batch, IMAGES_PER_ROW: None}, IMAGE, batch.get("num_images"), placeholders)
-    # LLaVA-OneVision must know which images share a row, and TRL drops that. A row's first image carries the count.
-    for row in by_row if by_row and IMAGES_PER_ROW in parameter_names(type(joining).forward) else ():
-        for index, item in enumerate(row):
-            item[IMAGES_PER_ROW] = ids.new_tensor([] if index else [len(row)])
-    return by_row
+    counts = batch.get("num_images")
+    # TRL drops the argument that tells LLaVA-OneVision which images share a row.
+    groups = counts if IMAGES_PER_ROW in parameter_names(type(joining).forward) else None
+    return adapter.by_row({**batch, IMAGES_PER_ROW: groups}, IMAGE, counts, placeholders)
 
 
 def with_row_images(model: Any, adapter: MediaAdapter, batch: dict[str, Any]) -> dict[str, Any]:

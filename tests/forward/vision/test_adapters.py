@@ -151,6 +151,47 @@ def test_split_batch_gives_each_row_its_images(kind):
     torch.testing.assert_close(torch.cat(logits), model(**batch).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("kind", ["mistral3", "llava_next", "llava_onevision"])
+def test_check_never_guesses_which_images_are_in_a_row(kind):
+    model, processor = built(kind)
+    # In Mistral3, the first row has a third of the placeholders and two thirds of the images.
+    batch = encode(processor, [("@@a", [noise(0), noise(1)]), ("@b", [noise(2, 32, 32)]), ("text", [])])
+    rope_patch.apply(strict=True)
+    if kind == "llava_onevision":  # Its processor returns the counts.
+        assert rope_patch.check(model, batch).ok
+    else:
+        with pytest.raises(rope_patch.RopePatchError, match=r"cannot run.*Add num_images"):
+            rope_patch.check(model, batch)
+    assert rope_patch.check(model, {**batch, "num_images": [2, 1, 0]}).ok
+
+
+def assert_splits_into_rows(model, batch, counts):
+    parts = rope_patch.split_batch({**batch, **counts}, len(batch["input_ids"]))
+    logits = [model(**{key: part[key] for key in part if key not in counts}).logits for part in parts]
+    torch.testing.assert_close(torch.cat(logits), model(**batch).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("is_nested", [True, False])
+def test_split_batch_keeps_how_onevision_tiled_each_image(is_nested):
+    model, processor = built("llava_onevision")
+    first, second = [noise(0), noise(1)], [noise(2, 16, 32)]
+    texts, images = ["<image><image>a", "text", "<image>b"], [first, second] if is_nested else first + second
+    batch = processor(text=texts, images=images, padding=True, return_tensors="pt").to(DEVICE)
+    assert_splits_into_rows(model, batch, {"num_images": [2, 0, 1]})
+
+
+def test_videos_without_grids_go_to_their_rows():
+    model, processor = built("llava_onevision")
+    videos = [[noise(seed), noise(seed + 1)] for seed in (0, 2)]
+    batch = processor(text=["<video><video>a", "text"], videos=videos, padding=True, return_tensors="pt").to(DEVICE)
+    with pytest.raises(rope_patch.RopePatchError, match="Add num_videos"):
+        rope_patch.split_batch(batch, 2)
+    assert_splits_into_rows(model, batch, {"num_videos": [2, 0]})
+    assert rope_patch.check(model, batch).ok
+    with pytest.raises(rope_patch.RopePatchError, match="once for each micro-batch"):
+        rope_patch.split_batch({**batch, "pixel_values_videos": batch["pixel_values_videos"].flatten(3)}, 2)
+
+
 def test_items_with_equal_sums_are_still_compared():
     pixels = torch.tensor([[[1.0, 2.0]], [[2.0, 1.0]], [[1.0, 2.0]]])
     assert distinct_media.first_equal_items(adapters.DEFAULT.split({"pixel_values": pixels})).tolist() == [0, 1, 0]
