@@ -48,8 +48,11 @@ def _with_lora(config: Any) -> Any:
         return peft.get_peft_model(model, adapters)
 
 
-def _whole_steps(run: Run, title: str, model: Any, processor: Any, repeats: bool = True) -> dict[str, Any]:
-    """Two prompts with eight completions each, in two micro-batches, with TRL's defaults otherwise."""
+def _whole_steps(run: Run, title: str, model: Any, processor: Any, repeats: bool = False) -> dict[str, Any]:
+    """Two prompts with eight completions each, in two micro-batches, with TRL's defaults otherwise.
+
+    With `repeats`, the measured steps run again at the same lengths, for a second row.
+    """
     rows: list[dict[str, Any]] = []
     steps, new = PROMPT_LENGTHS + PROMPT_LENGTHS[1:] * repeats, len(PROMPT_LENGTHS)
     has_images = hasattr(processor, "image_processor")
@@ -105,12 +108,12 @@ def text_steps(run: Run) -> dict[str, Any]:
 
 def hybrid_steps(run: Run) -> dict[str, Any]:
     model = _with_lora(models.qwen3_5(12))
-    return {"steps": _whole_steps(run, "Qwen3.5-0.8B, 12 layers", model, tiny_processor("qwen3"))}
+    return {"steps": _whole_steps(run, "Qwen3.5-0.8B, 12 layers", model, tiny_processor("qwen3"), repeats=True)}
 
 
 def gemma_steps(run: Run) -> dict[str, Any]:
     processor = training.gemma3_processor(config := models.gemma3())
-    return {"steps": _whole_steps(run, "Gemma-3-4B, 896 px", _with_lora(config), processor, repeats=False)}
+    return {"steps": _whole_steps(run, "Gemma-3-4B, 896 px", _with_lora(config), processor)}
 
 
 def image_prompts(prompts: int, copies: int, extra: int = 0) -> dict[str, Any]:
@@ -182,7 +185,7 @@ def unsloth_steps(run: Run) -> dict[str, Any]:
     path = _checkpoint(run, "qwen3_vl")
     model, processor = FastVisionModel.from_pretrained(path, dtype=torch.bfloat16, load_in_4bit=True)
     model = FastVisionModel.get_peft_model(model, r=16, finetune_vision_layers=False)
-    return {"unsloth": _whole_steps(run, "Qwen3-VL-8B in 4-bit, 1,024 px", model, processor, repeats=False)}
+    return {"unsloth": _whole_steps(run, "Qwen3-VL-8B in 4-bit, 1,024 px", model, processor)}
 
 
 def text_calls(run: Run) -> dict[str, Any]:
