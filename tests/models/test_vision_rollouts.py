@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from rope_patch._forward.vision import distinct_media
 from rope_patch._models import adapters
 from rope_patch._reporting import optimisations
 from tests.generation.conftest import graphs  # noqa: F401
@@ -23,17 +24,22 @@ NOT_REPLAYED = ("exaone4_5", "hyperclovax_vision_v2", "paligemma", "gemma4")
 )
 def test_architecture(name, graphs, monkeypatch):  # noqa: F811
     model = vision_sweep.build(name)
-    adapter, join, joined = adapters.find(model)[1], adapters.join, []
+    adapter, repeat, encoded = adapters.find(model)[1], distinct_media.repeat_items, []
     samples = list(vision_sweep.samples_for(model, adapter))
     batch = vision_sweep.padded([samples[row] for row in (0, 2, 0, 0)])
     batch = {key: value.to(DEVICE) for key, value in batch.items() if key != "labels"}
     if adapter.bidirectional == "prefix":
         batch[adapter.token_types] = torch.zeros_like(batch["input_ids"])
-    monkeypatch.setattr(adapters, "join", lambda items: joined.append(len(items := list(items))) or join(items))
+
+    def count_distinct_images(features, order):
+        encoded.append(len(set(order)))
+        return repeat(features, order)
+
+    monkeypatch.setattr(distinct_media, "repeat_items", count_distinct_images)
     assert_as_unpatched(model.to(DEVICE), batch, use_cache=True, pad_token_id=0)
     prefill = next(saving for saving in optimisations.summary() if saving.name == "shared_prefill")
     if name in LEFT_ALONE:
-        assert not (joined or graphs["replays"] or prefill.on)
+        assert not (encoded or graphs["replays"] or prefill.on)
     else:
-        assert joined == [2] and bool(graphs["replays"]) == (name not in NOT_REPLAYED)
+        assert encoded == [2] and bool(graphs["replays"]) == (name not in NOT_REPLAYED)
         assert prefill.on == (name not in ("hyperclovax_vision_v2", "gemma4")), prefill
