@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -54,6 +54,7 @@ def leaving_no_trace(model: Any) -> Iterator[None]:
         keeps_mode = lambda module: backbones.is_model(module) or isinstance(module, nn.Linear)  # noqa: E731
         stack.enter_context(not_training(module for module in model.modules() if not keeps_mode(module)))
         stack.enter_context(_without_functional_dropout(model))
+        stack.enter_context(_counting_placeholders())
         for module in model.modules():
             if hasattr(module, "reshard"):
                 stack.callback(_reshard, module, list(map(id, module.parameters())))
@@ -83,6 +84,24 @@ def _without_functional_dropout(model: Any) -> Iterator[None]:
                 if vars(owner).get("layerdrop"):
                     ledger.replace(owner, "layerdrop", 0.0)
         ledger.wrap(nn.functional, "dropout", lambda _: lambda input, *args, **kwargs: input)
+        yield
+
+
+@contextlib.contextmanager
+def _counting_placeholders() -> Iterator[None]:
+    """Some models scatter their features without counting them. On a GPU, too few would end the user's process."""
+
+    def build(scatter: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def masked_scatter(tensor: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+            if torch.broadcast_tensors(mask, tensor)[0].sum() > source.numel():
+                raise RuntimeError("there are more placeholders than features to fill them")
+            return scatter(tensor, mask, source)
+
+        return masked_scatter
+
+    with contextlib.ExitStack() as stack:
+        stack.callback((ledger := Ledger()).undo)
+        ledger.wrap(Tensor, "masked_scatter", build)
         yield
 
 

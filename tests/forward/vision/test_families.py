@@ -336,3 +336,5 @@ def test_check_gives_each_sample_its_own_media(family):
     rope_patch.apply(strict=True)
     result = rope_patch.check(model_of(family), collate(samples))
     assert result.ok and result.samples == 3, result
+    if family in OMNI:  # It does not count audio placeholders, and on a GPU its scatter would be a fatal error.
+        assert "more placeholders than features" in result.stock.failure
