@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import rope_patch
+from tests.support.models import share_of_real_tokens_shared
 from tests.support.process import ROOT, python
 
 
@@ -32,7 +33,7 @@ def test_vision_grpo_crashes_unpatched_and_learns_patched():
     rewards = [log["reward"] for log in logs]
     assert sum(rewards[-5:]) > 2 * sum(rewards[:5])
     assert max(log["rope_patch/logprob_gap"] for log in logs) < 0.01
-    assert savings()["shared_prefixes"] > 0.3 and savings()["shared_prefill"] > 0.5
+    assert share_of_real_tokens_shared() > 0.5 and savings()["shared_prefill"] > 0.5
 
 
 def test_sft_packs_images_and_passes_its_check(capsys):
@@ -44,7 +45,7 @@ def test_sft_packs_images_and_passes_its_check(capsys):
 def test_sft_takes_a_step_for_each_conversation_and_shares_its_history(capsys):
     example("sft_conversations")([])
     assert "3 conversations became 12 rows, and took 3 steps" in capsys.readouterr().out
-    assert savings()["shared_prefixes"] > 0.3
+    assert share_of_real_tokens_shared() > 0.5
 
 
 def test_the_extended_model_gives_the_same_logits_when_loaded_without_the_plugin(tmp_path):

@@ -43,7 +43,8 @@ def test_every_assistant_message_after_a_users_is_trained_once_after_all_that_pr
         answers = [item for item in chat[first_user:] if item["role"] == "assistant"]
         assert [item for row in own for item in row["completion"]] == answers
         for row in own:
-            assert (whole := row["prompt"] + row["completion"]) == chat[: len(whole)]
+            whole = row["prompt"] + row["completion"]
+            assert whole == chat[: len(whole)]
             assert row["prompt"][-1]["role"] != "assistant"
     names = {(row["number"], row[COLUMN]) for row in expanded}
     assert len(names) == len(dict(names)) == len({name for _, name in names})

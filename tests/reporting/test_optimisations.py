@@ -22,7 +22,7 @@ def lines(capsys):
 def test_one_line_for_each_optimisation_in_each_run(tmp_path, capsys):
     rope_patch.apply(strict=True)
     for steps in (3, 1):
-        grpo(tmp_path, max_steps=steps).train()
+        grpo(tmp_path, max_steps=steps, pad_to_multiple_of=None).train()
         printed = lines(capsys)
         assert [line.split()[1] for line in printed] == [
             "shared_prefixes",

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 import transformers  # noqa: F401
 import trl.trainer.sft_trainer  # noqa: F401
 
@@ -31,7 +32,8 @@ def test_a_newer_torch_keeps_varlen_attention_off_cudnn(monkeypatch):
 
     def watched(*arguments):
         cudnn_was_on.append(torch.backends.cuda.cudnn_sdp_enabled())
-        return attend(*arguments)
+        with sdpa_kernel(SDPBackend.MATH):  # The stand-in passes a mask, which the flash kernel does not take.
+            return attend(*arguments)
 
     monkeypatch.setattr(kernels, "by_segment", watched)
     monkeypatch.setattr("torch.__version__", "2.15.0")

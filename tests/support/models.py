@@ -89,3 +89,9 @@ def trust_observers(monkeypatch, module_name):
     known = re.compile(f"{code_origin._KNOWN_FUNCTIONS.pattern}|{re.escape(module_name)}$")
     monkeypatch.setattr(code_origin, "_KNOWN_FUNCTIONS", known)
     monkeypatch.setattr(code_origin, "_classes", {})
+
+
+def share_of_real_tokens_shared():
+    """Leaves out the padding, since TRL pads each row to a multiple of 128 on some GPUs."""
+    saved = {optimisation.name: optimisation.saved for optimisation in rope_patch.status().optimisations}
+    return saved["shared_prefixes"] / (1 - saved["dropped_padding"])

@@ -120,7 +120,8 @@ def test_check_finds_wrong_token_types_and_confirms_their_fix(kind):
     if kind == "gemma3":
         batch["token_type_ids"] = batch["token_type_ids"].roll(3, 1)
     else:
-        batch["labels"] = batch["input_ids"].masked_fill(torch.arange(batch["input_ids"].shape[1]) < 20, -100)
+        batch["labels"] = batch["input_ids"].clone()
+        batch["labels"][:, :20] = -100
     assert not rope_patch.check(model, batch).ok
     rope_patch.apply(strict=True)
     result = rope_patch.check(model, batch)

@@ -16,6 +16,7 @@ from rope_patch._reporting import optimisations
 from tests.forward.vision.training import QUIET, sum_of_ids
 from tests.integrations.trl.runs import say
 from tests.support import vision_models
+from tests.support.models import share_of_real_tokens_shared
 from tests.support.stack import DEVICE, STACK, has_family
 from tests.support.vision_models import IMAGE, noise
 
@@ -122,7 +123,10 @@ def test_completions_score_as_they_were_generated(kind, name, tmp_path):
     def watch(method):
         def score(model, input_ids, attention_mask, logits_to_keep, *args, **kwargs):
             scores = method(model, input_ids, attention_mask, logits_to_keep, *args, **kwargs)
-            seen.extend(zip(input_ids[:, -logits_to_keep:], scores[0].detach(), strict=True))
+            # On some GPUs, TRL pads the completions to a multiple of 128.
+            is_real = attention_mask[:, -logits_to_keep:].bool()
+            for ids, own, real in zip(input_ids[:, -logits_to_keep:], scores[0].detach(), is_real, strict=True):
+                seen.append((ids[real], own[real]))
             return scores
 
         return score
@@ -135,7 +139,7 @@ def test_completions_score_as_they_were_generated(kind, name, tmp_path):
         for completion, scores in seen:
             expected = log_probs_as_generated(clean, samples[completion[0]], completion)
             torch.testing.assert_close(scores, expected, atol=2e-4, rtol=0)
-    assert optimisations.summary()[0].saved > 0.1
+    assert share_of_real_tokens_shared() > 0.15
 
 
 @pytest.mark.parametrize(("kind", "name"), cases("DPO", "KTO"))
