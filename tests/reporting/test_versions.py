@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 import transformers  # noqa: F401
 import trl.trainer.sft_trainer  # noqa: F401
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rope_patch
 from rope_patch._kernels import launch
