@@ -38,7 +38,9 @@ _SAFE = """
     vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min vllm_importance_sampling_correction
     vllm_importance_sampling_mode
     _autocast_dtype _autocast_enabled _autocast_force_float32 control num_generations num_iterations processing_class
-    unsloth_grpo_mini_batch unsloth_logit_chunk_multiplier unsloth_num_chunks
+    unsloth_grpo_mini_batch unsloth_logit_chunk_multiplier unsloth_num_chunks _unsloth_grpo_tool_mask_zoo_checked
+    _unsloth_grpo_vision_zoo_checked _unsloth_grpo_zoo_checked _unsloth_truncated_support_refused
+    _unsloth_vllm_sync_skip
 """.split()  # noqa: SIM905
 
 

@@ -7,6 +7,7 @@ import torch
 from packaging.version import Version
 
 import rope_patch
+from rope_patch._integrations.trl import known_trainers
 from rope_patch._reporting import optimisations
 from tests.integrations.unsloth.models import load_vision, save, unpatched
 from tests.integrations.unsloth.session import DEVICE, ON_GPU, unsloth
@@ -60,6 +61,8 @@ def largest_errors(tmp_path, monkeypatch, family, shapes, settings, completion=N
     trainer._prepare_inputs = lambda batch: batches.append(prepare(batch)) or batches[-1]
     before = {name: weight.clone() for name, weight in model.named_parameters() if "lora_B" in name}
     trainer.train()
+    # The loss sets some attributes in its first call, and those must not turn regrouping off for later steps.
+    assert known_trainers.why_rows_must_stay(trainer) is None
 
     errors = []
     for batch, passes in zip(batches, scores, strict=True):
