@@ -17,6 +17,7 @@ SUMMARY = (
     "A step is generation, rewards and the weight update, for 2 prompts with 8 completions of 128 tokens each.\n"
     "The models have LoRA and random weights in bf16. Each bar compares the medians of three steps on one {gpu},\n"
     "with transformers {transformers}, TRL {trl} and torch {torch}; Unsloth has its own versions of the first two.\n"
+    "The dark bars have new prompt lengths in each step. A long run repeats lengths, and gains less.\n"
 )
 # The tables that begin with a column of speed-ups, and the two contenders that it compares.
 COMPARED = {
