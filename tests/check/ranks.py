@@ -17,6 +17,7 @@ from rope_patch._integrations.trl import known_trainers
 from rope_patch.testing import tiny_model
 from tests.check.batches import in_rows, packed, words
 from tests.check.test_trainer_step import AGREES, Centred, assert_caught, grpo
+from tests.support.process import end_rank
 
 FOLDER = sys.argv[1]
 SCRIPT = """
@@ -80,4 +81,4 @@ if __name__ == "__main__":
     assert torch.equal(sharded_gradients(check=True), sharded_gradients(check=False))
     compare_the_trainers_step()
     print("passed", flush=True)
-    dist.destroy_process_group()
+    end_rank()

@@ -19,6 +19,7 @@ import pytest
 import torch
 
 from tests.generation import graph_stand_in, test_trainers
+from tests.support.process import end_rank
 
 graph_stand_in.install(pytest.MonkeyPatch())
 
@@ -36,7 +37,7 @@ rope_patch.apply(strict=True, skip=["shared_prefill", "graph_decoding"])
 expected, optimisations = train()
 assert optimisations.isdisjoint({"shared_prefill", "graph_decoding"})
 torch.testing.assert_close(weights, expected, atol=1e-6, rtol=0)
-torch.distributed.destroy_process_group()
+end_rank()
 """
 
 

@@ -6,6 +6,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import torch.distributed as dist
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -25,3 +27,11 @@ def python(*arguments, cwd=ROOT, check=True, **environment):
 
 def script(source, *arguments, **options):
     return python("-c", textwrap.dedent(source), *arguments, **options)
+
+
+def end_rank():
+    """Exit without finalising Python. A gloo thread that frees a tensor meanwhile would abort the process."""
+    dist.destroy_process_group()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)

@@ -16,6 +16,7 @@ from rope_patch.testing import tiny_model
 from rope_patch.testing._processors import EOS, IMAGE
 from tests.forward.vision.training import QUIET, Data, complete_with, sum_of_ids
 from tests.support.models import said_of
+from tests.support.process import end_rank
 
 # Rows go to the ranks in turn: the first has two images and then one; the second has none, and then two.
 SHAPES = [[(2, 3), (1, 2)], [], [(2, 2)], [(3, 1), (1, 3)], [], [], [], [(2, 2)]]
@@ -96,4 +97,4 @@ if __name__ == "__main__":
     }
     gradients_of_one_step("head", "qwen3_vl", folder, "fsdp2")
     torch.save(results, Path(folder, f"rank{torch.distributed.get_rank()}.pt"))
-    torch.distributed.destroy_process_group()
+    end_rank()

@@ -32,4 +32,4 @@ def run_cases(functions):
             print(f"{name} passed on rank {dist.get_rank()} in {time.monotonic() - start:.1f} s\n", end="", flush=True)
         except (Exception, pytest.fail.Exception):
             traceback.print_exc()
-    dist.destroy_process_group()
+    process.end_rank()
