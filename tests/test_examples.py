@@ -7,16 +7,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import rope_patch
-from tests.support.models import share_of_real_tokens_shared
+from tests.support.models import savings, share_of_real_tokens_shared
 from tests.support.process import ROOT, python
 
 
 def example(name):
     return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"]
-
-
-def savings():
-    return {optimisation.name: optimisation.saved for optimisation in rope_patch.status().optimisations}
 
 
 def test_the_custom_loop_crashes_on_an_even_split_and_gets_the_whole_gradient_with_the_helper(capsys):

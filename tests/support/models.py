@@ -91,7 +91,11 @@ def trust_observers(monkeypatch, module_name):
     monkeypatch.setattr(code_origin, "_classes", {})
 
 
+def savings():
+    return {optimisation.name: optimisation.saved for optimisation in rope_patch.status().optimisations}
+
+
 def share_of_real_tokens_shared():
     """Leaves out the padding, since TRL pads each row to a multiple of 128 on some GPUs."""
-    saved = {optimisation.name: optimisation.saved for optimisation in rope_patch.status().optimisations}
+    saved = savings()
     return saved["shared_prefixes"] / (1 - saved["dropped_padding"])

@@ -11,11 +11,11 @@ from tests.forward import kernels
 from tests.integrations.trl import test_token_savings
 from tests.integrations.trl.test_regrouping import assert_same_update, grpo
 from tests.integrations.trl.test_token_savings import OLD_TRL, assert_the_same_run
-from tests.support.models import inputs_of, said_of
+from tests.support.models import inputs_of, said_of, savings
 
 
 def share_merged():
-    return next(item.saved for item in rope_patch.status().optimisations if item.name == "merged_micro_batches")
+    return savings()["merged_micro_batches"]
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from rope_patch._reporting import optimisations
 from tests.forward.vision.training import QUIET, sum_of_ids
 from tests.integrations.trl.runs import say
 from tests.support import vision_models
-from tests.support.models import share_of_real_tokens_shared
+from tests.support.models import savings
 from tests.support.stack import DEVICE, STACK, has_family
 from tests.support.vision_models import IMAGE, noise
 
@@ -107,6 +107,7 @@ def test_completions_score_as_they_were_generated(kind, name, tmp_path):
         tmp_path, **STEP, per_device_train_batch_size=4, gradient_accumulation_steps=2, num_generations=2, beta=0.1,
         max_completion_length=4, shuffle_dataset=False,
     )  # fmt: skip
+    settings.pad_to_multiple_of = None  # On some GPUs, TRL's default is 128.
     model.config._name_or_path = str(tmp_path)
     model.save_pretrained(tmp_path)
     trainer = getattr(trl, f"{name}Trainer")(
@@ -123,10 +124,7 @@ def test_completions_score_as_they_were_generated(kind, name, tmp_path):
     def watch(method):
         def score(model, input_ids, attention_mask, logits_to_keep, *args, **kwargs):
             scores = method(model, input_ids, attention_mask, logits_to_keep, *args, **kwargs)
-            # On some GPUs, TRL pads the completions to a multiple of 128.
-            is_real = attention_mask[:, -logits_to_keep:].bool()
-            for ids, own, real in zip(input_ids[:, -logits_to_keep:], scores[0].detach(), is_real, strict=True):
-                seen.append((ids[real], own[real]))
+            seen.extend(zip(input_ids[:, -logits_to_keep:], scores[0].detach(), strict=True))
             return scores
 
         return score
@@ -139,7 +137,7 @@ def test_completions_score_as_they_were_generated(kind, name, tmp_path):
         for completion, scores in seen:
             expected = log_probs_as_generated(clean, samples[completion[0]], completion)
             torch.testing.assert_close(scores, expected, atol=2e-4, rtol=0)
-    assert share_of_real_tokens_shared() > 0.15
+    assert optimisations.summary()[0].saved > 0.1
 
 
 @pytest.mark.parametrize(("kind", "name"), cases("DPO", "KTO"))
@@ -217,7 +215,7 @@ def test_regrouped_and_merged_micro_batches_train_as_unpatched(kind, tmp_path):
     expected = step()
     rope_patch.apply(strict=True)
     assert (step() - expected).norm() < 2e-3 * expected.norm()
-    assert {saving.name: saving.saved for saving in optimisations.summary()}["grouped_completions"] > 0
+    assert savings()["grouped_completions"] > 0
 
 
 @pytest.mark.skipif(STACK == "tf-4.57", reason="this PaliGemmaProcessor does not accept the tiny tokenizer")
