@@ -54,7 +54,8 @@ def leaving_no_trace(model: Any) -> Iterator[None]:
         keeps_mode = lambda module: backbones.is_model(module) or isinstance(module, nn.Linear)  # noqa: E731
         stack.enter_context(not_training(module for module in model.modules() if not keeps_mode(module)))
         stack.enter_context(_without_functional_dropout(model))
-        stack.enter_context(_counting_placeholders())
+        stack.callback((ledger := Ledger()).undo)
+        ledger.wrap(Tensor, "masked_scatter", lambda scatter: partial(_checked_scatter, scatter))
         for module in model.modules():
             if hasattr(module, "reshard"):
                 stack.callback(_reshard, module, list(map(id, module.parameters())))
@@ -87,22 +88,14 @@ def _without_functional_dropout(model: Any) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _counting_placeholders() -> Iterator[None]:
-    """Some models scatter their features without counting them. On a GPU, too few would end the user's process."""
+def _checked_scatter(scatter: Callable[..., Tensor], tensor: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """Some models put media features into their placeholders without checking that there are enough of them.
 
-    def build(scatter: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def masked_scatter(tensor: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-            if torch.broadcast_tensors(mask, tensor)[0].sum() > source.numel():
-                raise RuntimeError("there are more placeholders than features to fill them")
-            return scatter(tensor, mask, source)
-
-        return masked_scatter
-
-    with contextlib.ExitStack() as stack:
-        stack.callback((ledger := Ledger()).undo)
-        ledger.wrap(Tensor, "masked_scatter", build)
-        yield
+    On a GPU, `masked_scatter` then fails with a device-side assert, from which the user's process cannot recover.
+    """
+    if torch.broadcast_tensors(mask, tensor)[0].sum() > source.numel():
+        raise RuntimeError("there are more placeholders than features to fill them")
+    return scatter(tensor, mask, source)
 
 
 def _reshard(module: Any, weights_before: list[int]) -> None:
