@@ -4,6 +4,7 @@
 """
 
 import argparse
+import functools
 import io
 import resource
 import tempfile
@@ -28,15 +29,19 @@ ROWS, ROWS_A_BATCH = 96, 16
 
 
 def dataset(rows: int) -> Any:
-    """Questions of 20 to 60 tokens, and answers with a median of 40. No two images are equal, so none is shared."""
+    """Questions of 20 to 60 tokens, and answers with a median of 40.
 
+    The timed rows all have different images, so that none is shared. Further rows reuse them, for a quick `--prepare`.
+    """
+
+    @functools.cache
     def image(side: int, colour: int) -> dict[str, Any]:
         Image.new("RGB", (side, side * 3 // 4), f"#{colour:06x}").save(file := io.BytesIO(), "PNG")
         return {"bytes": file.getvalue(), "path": None}
 
     random = np.random.default_rng(0)
     columns = {
-        "image": [image(side, row) for row, side in enumerate(random.choice(SIDES, rows, p=SHARES))],
+        "image": [image(side, row % ROWS) for row, side in enumerate(random.choice(SIDES, rows, p=SHARES))],
         "prompt": [[{"role": "user", "content": "q" * size}] for size in random.integers(20, 60, rows)],
         "completion": [
             [{"role": "assistant", "content": "a" * int(size)}] for size in random.lognormal(3.7, 0.7, rows)
