@@ -13,6 +13,7 @@ from rope_patch._models.adapters import ADAPTERS
 from rope_patch._models.builtin import VISION_FAMILIES
 from rope_patch._patching import origin
 from rope_patch._patching.patch import COPIES
+from rope_patch._rotary.sample_lengths import depends_on_length
 
 # Dory adds layers to its cache as it runs, and the tests cannot build Gemma 3n's tower.
 _TESTED = PACK_BY_MASKS.union(family.name for family in VISION_FAMILIES) - {"dory", "gemma3n"}
@@ -131,8 +132,7 @@ def has_dropout(modules: Iterable[Any]) -> bool:
 
 
 def scales_with_length(model: Any) -> bool:
-    rope_types = [vars(module).get("rope_type") for module in backbones.around_the_layers(model)]
-    return any(name in str(rope_type) for rope_type in rope_types for name in ("dynamic", "longrope"))
+    return any(depends_on_length(vars(module).get("rope_type")) for module in backbones.around_the_layers(model))
 
 
 def is_unsloths_uncompiled_cache(options: Any, inputs: Mapping[str, Any]) -> bool:

@@ -82,10 +82,10 @@ def are_shared() -> bool:
 
 def follows_length(text_model: Any) -> bool:
     """Whether this model's rotary frequencies change with the length of its input."""
-    return _depends_on_length(getattr(getattr(text_model, "rotary_emb", None), "rope_type", ""))
+    return depends_on_length(getattr(getattr(text_model, "rotary_emb", None), "rope_type", ""))
 
 
-def _depends_on_length(rope_type: Any) -> bool:
+def depends_on_length(rope_type: Any) -> bool:
     return "dynamic" in str(rope_type) or "longrope" in str(rope_type)
 
 
@@ -143,7 +143,7 @@ def rotate_by_sample(forward: Function, rotary: Any, x: Tensor, position_ids: Te
     kind, layer_type = _scaling_of_call(rotary, args, kwargs)
     # PhiMoE's forward works out its frequencies by itself.
     has_own_rule = "long_mscale" in read_scaling(rotary.config).parameters
-    if has_own_rule or not _depends_on_length(kind) or lengths.shape[1] != position_ids.shape[-1]:
+    if has_own_rule or not depends_on_length(kind) or lengths.shape[1] != position_ids.shape[-1]:
         return None
     initial = getattr(rotary, f"{layer_type}_original_inv_freq" if layer_type else "original_inv_freq").to(x.device)
     on_device, merged = lengths.to(x.device, non_blocking=True)[..., None], None
