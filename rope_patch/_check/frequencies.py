@@ -90,7 +90,7 @@ def _unsloth_table(decoder: Any, length: int) -> Iterator[Finding]:
     for table in (table for table in decoder.rotary_emb.multi_gpu_cos_cached if table is not None):
         if len(table) < length:
             text = f"Unsloth's rotary table ends at {len(table):,} positions, and the batch reaches {length:,}."
-            yield Finding(text, "unsloth-short-rotary-table")
+            yield Finding(text, "unsloth-short-rotary-table unsloth-positions-past-table")
         elif not torch.allclose(
             table[rows, : len(inv_freq)].float().cpu(), (rows[:, None] * inv_freq).cos() * factor, rtol=0, atol=0.03
         ):

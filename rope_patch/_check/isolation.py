@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rope_patch._check import frequencies
 from rope_patch._forward import context
+from rope_patch._integrations.unsloth import fast_models
 from rope_patch._models import backbones
 from rope_patch._patching import Ledger
 from rope_patch._patching.engine import engine
@@ -96,6 +97,23 @@ def _checked_scatter(scatter: Callable[..., Tensor], tensor: Tensor, mask: Tenso
     if torch.broadcast_tensors(mask, tensor)[0].sum() > source.numel():
         raise RuntimeError("there are more placeholders than features to fill them")
     return scatter(tensor, mask, source)
+
+
+@contextlib.contextmanager
+def within_unsloths_tables(model: Any, positions: int) -> Iterator[None]:
+    """Unsloth indexes its rotary table without a check. On a GPU, a read past the end is fatal to the process."""
+
+    def checked(get_tables: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        cos, sin = get_tables(*args, **kwargs)
+        if len(cos) < positions:
+            raise IndexError("it was stopped before reading past the end of Unsloth's rotary table")
+        return cos, sin
+
+    with contextlib.ExitStack() as stack:
+        stack.callback((ledger := Ledger()).undo)
+        for rotary in (decoder.rotary_emb for decoder in fast_models.decoders(model)):
+            ledger.replace(rotary, "get_cached", partial(checked, rotary.get_cached))
+        yield
 
 
 def _reshard(module: Any, weights_before: list[int]) -> None:

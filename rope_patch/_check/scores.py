@@ -115,7 +115,10 @@ class ScoreComparison:
     def _score(self, arguments: dict[str, Any], targets: Tensor) -> Tensor | str:
         """The scores, or the error that the model raised."""
         try:
-            with isolation.restoring_rotary_state(self.model):
+            with (
+                isolation.restoring_rotary_state(self.model),
+                isolation.within_unsloths_tables(self.model, _position_count(arguments)),
+            ):
                 return scoring.score(self.outer, self.model, arguments, targets)
         except torch.cuda.OutOfMemoryError:
             pass  # Raised below, so that the traceback does not keep the activations alive.

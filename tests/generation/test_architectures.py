@@ -16,6 +16,8 @@ SAMPLE = ("gemma3_text", "phi3")
 NAMES = [name for name in ARCHITECTURES if name.removesuffix("_text") in PACK_BY_MASKS and name != "gemma3n"]
 # These run as unpatched. JetMoE reads its routing on the host, and the allowlist refuses the audio tower of Phi-4.
 NOT_REPLAYED = ("dory", "gemma3n_text", "jetmoe", "phi4_multimodal", "qwen4", "qwen4_moe", "qwen4_exp")
+# PhiMoE copies its frequencies from the host in each pass, which a real graph cannot record.
+NOT_REPLAYED += ("phimoe",) if DEVICE == "cuda" else ()
 
 
 @pytest.mark.parametrize(

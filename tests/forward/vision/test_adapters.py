@@ -166,6 +166,14 @@ def test_check_never_guesses_which_images_are_in_a_row(kind):
     assert rope_patch.check(model, {**batch, "num_images": [2, 1, 0]}).ok
 
 
+def test_check_says_that_an_image_may_be_missing():
+    model, processor = built("llava")
+    batch = encode(processor, [("@a", [noise(0)]), ("@b", [noise(1)])])
+    placeholders = int((batch["input_ids"] == IMAGE).sum())
+    with pytest.raises(rope_patch.RopePatchError, match=f"too few or too many .* {placeholders} placeholders"):
+        rope_patch.check(model, {**batch, "pixel_values": batch["pixel_values"][:1]})
+
+
 def assert_splits_into_rows(model, batch, counts):
     parts = rope_patch.split_batch({**batch, **counts}, len(batch["input_ids"]))
     logits = [model(**{key: part[key] for key in part if key not in counts}).logits for part in parts]

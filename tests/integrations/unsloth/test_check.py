@@ -46,6 +46,8 @@ def test_a_fault_is_found(page, tmp_path):
 
     result = check(page.patches)
     assert not result.ok, str(result)
+    if page.folder.name == "unsloth-positions-past-table":  # On a GPU, that read would end the process.
+        assert "stopped before reading past" in words(result), str(result)
     result = check([])
     assert result.ok and not result.stock_ok and page.folder.name in words(result), str(result)
 
