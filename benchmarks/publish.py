@@ -15,9 +15,10 @@ PAGES = (DOCS.parent / "README.md", DOCS / "benchmarks.md")
 COLOURS = {"rope_patch": "#d1495b", "unpatched, eager": "#30638e", "unpatched, sdpa": "#8d99ae"}
 SUMMARY = (
     "A step is generation, rewards and the weight update, for 2 prompts with 8 completions of 128 tokens each.\n"
-    "The models have LoRA and random weights in bf16. Each bar compares the medians of three steps on one {gpu},\n"
+    "The models have LoRA and random weights in bf16. Each bar compares the medians of three steps on one GPU,\n"
     "with transformers {transformers}, TRL {trl} and torch {torch}; Unsloth has its own versions of the first two.\n"
-    "The dark bars have new prompt lengths in each step. A long run repeats lengths, and gains less.\n"
+    "The dark bars have new prompt lengths in each step, which slows unpatched generation. A long run repeats\n"
+    "lengths, and gains less. The light bar shows that for Qwen3.5.\n"
 )
 # The tables that begin with a column of speed-ups, and the two contenders that it compares.
 COMPARED = {
@@ -28,6 +29,10 @@ COMPARED = {
 
 def load(name: str, part: str = "rows") -> dict[str, Any]:
     return json.loads((RESULTS / f"{name}.json").read_text())[part]
+
+
+def card(name: str) -> str:
+    return load("convergence_llama" if name == "convergence" else name, "setup")["gpu"].split()[1]
 
 
 def speed_up(name: str, row: dict[str, Any]) -> float:
@@ -87,11 +92,8 @@ def table(name: str) -> str:
     rows = DERIVED[name]() if name in DERIVED else load(name)
     if name in COMPARED:
         rows = {work: {"speed-up": f"{speed_up(name, row):.2f}×", **row} for work, row in rows.items()}
-    card = re.sub(
-        r"NVIDIA (\w+).*", r"\1", load("convergence_llama" if name == "convergence" else name, "setup")["gpu"]
-    )
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
-    lines = [[f"On an {card}", *columns], ["---", *["--:"] * len(columns)]]
+    lines = [[f"On an {card(name)}", *columns], ["---", *["--:"] * len(columns)]]
     lines += [[work, *(cell(row.get(column, "")) for column in columns)] for work, row in rows.items()]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
@@ -109,14 +111,16 @@ def draw_speed() -> Any:
         bar = axis.barh(place, before / after, 0.65, color=COLOURS["rope_patch"], alpha=0.5 if "seen" in work else 1)
         axis.bar_label(bar, [f"{before / after:.1f}×  ({before:.1f} s → {after:.1f} s)"], padding=4)
     labels = [
-        "the same, at prompt lengths seen before" if "seen" in work else work + ", under Unsloth" * ("unsloth" in name)
+        "the same, at prompt lengths seen before"
+        if "seen" in work
+        else f"{work}{', under Unsloth' * ('unsloth' in name)} ({card(name)})"
         for name, work, _ in rows
     ]
     axis.set_yticks(range(len(rows)), labels)
     axis.invert_yaxis()
     axis.axvline(1, color="0.2", linewidth=1)
     axis.set(xlabel="times as fast as without rope_patch", xlim=(0, 1.4 * axis.get_xlim()[1]))
-    figure.suptitle("A whole GRPO step, generation included, on one {gpu}".format(**load("rollout_steps", "setup")))
+    figure.suptitle("A whole GRPO step, generation included, on one GPU")
     return figure
 
 

@@ -98,13 +98,12 @@ def _share_of_low_ids(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 def vision_steps(run: Run) -> dict[str, Any]:
     model = _with_lora(_vision_config())
-    steps = _whole_steps(run, "Qwen3-VL-8B, 1,024 px", model, tiny_processor("qwen3_vl", "left"), repeats=True)
+    steps = _whole_steps(run, "Qwen3-VL-8B, 1,024 px", model, tiny_processor("qwen3_vl", "left"))
     return {"steps": steps, "decode": _decode(model.eval())}
 
 
 def text_steps(run: Run) -> dict[str, Any]:
-    model = _with_lora(models.qwen3_medium())
-    return {"steps": _whole_steps(run, "Qwen3-1.7B", model, tiny_processor("qwen3"), repeats=True)}
+    return {"steps": _whole_steps(run, "Qwen3-1.7B", _with_lora(models.qwen3_medium()), tiny_processor("qwen3"))}
 
 
 def hybrid_steps(run: Run) -> dict[str, Any]:
