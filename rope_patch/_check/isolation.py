@@ -94,7 +94,8 @@ def _checked_scatter(scatter: Callable[..., Tensor], tensor: Tensor, mask: Tenso
 
     On a GPU, `masked_scatter` then fails with a device-side assert, from which the user's process cannot recover.
     """
-    if torch.broadcast_tensors(mask, tensor)[0].sum() > source.numel():
+    can_count = not torch._C._are_functorch_transforms_active()  # Under vmap, no code may branch on a value.
+    if can_count and torch.broadcast_tensors(mask, tensor)[0].sum() > source.numel():
         raise RuntimeError("there are more placeholders than features to fill them")
     return scatter(tensor, mask, source)
 

@@ -255,3 +255,11 @@ def test_it_never_holds_all_the_logits(monkeypatch):
     head.forward = lambda states: sizes.append(states.shape[:2].numel()) or type(head).forward(head, states)
     monkeypatch.setattr("rope_patch._check.scoring._LOGITS_AT_ONCE", 4 * head.out_features)
     assert rope_patch.check(model, in_rows(20, 17)).ok and max(sizes) == 4
+
+
+def test_a_scatter_under_vmap_is_no_false_alarm():
+    model = model_of("llama")
+    scatter = torch.vmap(lambda row: row.masked_scatter(row.isfinite(), row))
+    model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: scatter(output))
+    result = rope_patch.check(model, in_rows(5, 3))
+    assert result.ok, str(result)
