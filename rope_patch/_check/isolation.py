@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from rope_patch._batch.host import is_traced
 from rope_patch._check import frequencies
 from rope_patch._forward import context
 from rope_patch._integrations.unsloth import fast_models
@@ -94,8 +95,7 @@ def _checked_scatter(scatter: Callable[..., Tensor], tensor: Tensor, mask: Tenso
 
     On a GPU, `masked_scatter` then fails with a device-side assert, from which the user's process cannot recover.
     """
-    can_count = not torch._C._are_functorch_transforms_active()  # Under vmap, no code may branch on a value.
-    if can_count and torch.broadcast_tensors(mask, tensor)[0].sum() > source.numel():
+    if not is_traced(mask) and torch.broadcast_tensors(mask, tensor)[0].sum() > source.numel():
         raise RuntimeError("there are more placeholders than features to fill them")
     return scatter(tensor, mask, source)
 
