@@ -166,13 +166,12 @@ def _assign_by_counts(
             is_a_guess = counts.sum() > 1 and _differ_in_size(media, kind)
             counts = None if is_a_guess else adapters.items_per_row(tokens, np.ones(entries, int))
         if counts is None:
-            advice = (
-                f" Add num_{kind}s to the batch, with the number of those entries for each sample. If that does not "
-                f"help, there are too few or too many of them for the batch's {tokens.sum():,} placeholders."
-            )
+            advice = f" Add num_{kind}s to the batch, with the number of those entries for each sample." if kind else ""
+            if token is not None:
+                advice += f" If that does not help, there are too few or too many for {tokens.sum():,} placeholders."
             raise Unchecked(
                 f"The check cannot run, because it is unclear which of the {entries} entries of {key} belong to which "
-                f"sample.{advice if token is not None else ''}"
+                f"sample.{advice}"
             )
         for row in tokens.nonzero()[0]:
             samples[row].arguments[key] = value[counts[:row].sum() : counts[: row + 1].sum()]

@@ -263,3 +263,9 @@ def test_a_scatter_under_vmap_is_no_false_alarm():
     model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: scatter(output))
     result = rope_patch.check(model, in_rows(5, 3))
     assert result.ok, str(result)
+
+
+def test_counts_are_asked_for_also_where_a_model_has_no_placeholder_token():
+    batch = {**in_rows(5, 3), "pixel_values": torch.zeros(3, 3, 4, 4, device=DEVICE)}
+    with pytest.raises(rope_patch.RopePatchError, match=r"Add num_images to the batch, .* for each sample\.$"):
+        rope_patch.check(model_of("llama"), batch)
